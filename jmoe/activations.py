@@ -1,0 +1,156 @@
+"""Activations: the named ones, `SwiGLU`, and the checks on a user's own function."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+
+@dataclasses.dataclass(frozen=True)
+class SwiGLU:
+    """`g * sigmoid(alpha * g) * (u + beta)`, after clamping g from above and u on both sides."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.limit is not None and not self.limit > 0:
+            raise ValueError(f"SwiGLU's limit must be positive or None, got {self.limit}.")
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        if self.limit is not None:
+            gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        return gate * lax.logistic(self.alpha * gate) * (up + self.beta)
+
+
+ActivationSpec = str | SwiGLU | Callable[..., Array]
+
+_UNARY: dict[str, Callable[[Array], Array]] = {
+    "silu": lambda x: x * lax.logistic(x),
+    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5))),
+    # 0.5 (1 + tanh(v)) is sigmoid(2 v), which keeps its precision for negative v.
+    "gelu_tanh": lambda x: x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
+_PRESETS = {"swiglu_oai": SwiGLU(alpha=1.702, beta=1.0, limit=7.0)}
+NAMES = (*_UNARY, *_PRESETS)
+
+# Primitives whose result at a position depends on their operands at that position alone.
+_ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
+    clamp convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
+    ge gt integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg not
+    one_minus_square or pow reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
+    xor""".split()  # noqa: SIM905
+)
+CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat", "remat2"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """A checked float32 function of `(gate, up)`, or of one argument. Compared by `name`."""
+
+    name: str
+    gated: bool
+    function: Callable[..., Array] = dataclasses.field(compare=False, repr=False)
+    spec: ActivationSpec = dataclasses.field(compare=False, repr=False)
+
+
+def check_spec(spec: ActivationSpec, gated: bool) -> None:
+    if isinstance(spec, str) and spec not in NAMES:
+        raise ValueError(
+            f"activation must be one of {NAMES}, a SwiGLU or a function, got {spec!r}."
+        )
+    if not isinstance(spec, str) and not callable(spec):
+        raise TypeError(f"activation must be a name, a SwiGLU or a function, got {spec!r}.")
+    if not gated and (isinstance(spec, SwiGLU) or (isinstance(spec, str) and spec in _PRESETS)):
+        raise ValueError(f"activation={spec!r} needs a gate, but gate=None. Say where it lies.")
+
+
+def resolve(spec: ActivationSpec, gated: bool) -> Activation:
+    function = _PRESETS.get(spec, spec) if isinstance(spec, str) else spec
+    if isinstance(function, str):
+        unary = _UNARY[function]
+        return Activation(function, gated, (lambda g, u: unary(g) * u) if gated else unary, spec)
+    if isinstance(function, SwiGLU):
+        limit = None if function.limit is None else float(function.limit)
+        name = f"swiglu({float(function.alpha)},{float(function.beta)},{limit})"
+        return Activation(name, gated, function, spec)
+    jaxpr = _trace(function, gated)
+    return Activation(f"user:{_digest(jaxpr)}", gated, functools.partial(_apply, function), spec)
+
+
+def _apply(function: Callable[..., Array], *operands: Array) -> Array:
+    return function(*operands).astype(jnp.float32)
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """The equations of `jaxpr`, with calls replaced by the equations that they hold."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in CALLS:
+            yield from equations(callee(equation))
+        else:
+            yield equation
+
+
+def callee(equation: core.JaxprEqn) -> core.Jaxpr:
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
+def _trace(function: Callable[..., Array], gated: bool) -> core.Jaxpr:
+    tile = jax.ShapeDtypeStruct((8, 64), jnp.float32)
+    try:
+        with jax.enable_x64(False):
+            jaxpr, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(
+                *[tile] * (1 + gated)
+            )
+    except TypeError as error:
+        expected = "(gate, up), as these experts are gated" if gated else "one argument (gate=None)"
+        raise TypeError(f"activation must be a JAX function of {expected}: {error}") from error
+    if getattr(result, "shape", None) != tile.shape:
+        raise ValueError(f"activation must keep its operands' shape {tile.shape}, got {result}.")
+    for constant in jaxpr.consts:
+        if isinstance(constant, jax.core.Tracer) or np.ndim(constant):
+            raise ValueError(
+                "activation closes over an array or a traced value. It may hold only numbers."
+            )
+    for equation in equations(jaxpr):
+        name = equation.primitive.name
+        fills = name == "broadcast_in_dim" and not equation.params["broadcast_dimensions"]
+        if name not in _ELEMENTWISE and not fills:
+            raise ValueError(f"activation must be elementwise, but it uses `{name}`.")
+    return jaxpr
+
+
+def _digest(jaxpr: core.Jaxpr) -> str:
+    """A hash of the computation that is the same in every process."""
+
+    def describe(atom: core.Var | core.Literal) -> object:
+        if isinstance(atom, core.Literal):
+            return float(atom.val).hex()
+        return numbers.setdefault(atom, len(numbers))
+
+    def walk(jaxpr: core.Jaxpr) -> list[object]:
+        lines: list[object] = [[float(constant).hex() for constant in jaxpr.consts]]
+        lines.append([describe(var) for var in (*jaxpr.constvars, *jaxpr.invars)])
+        for equation in jaxpr.eqns:
+            name = equation.primitive.name
+            if name in CALLS:
+                details: object = walk(callee(equation))
+            else:
+                details = sorted((k, str(v)) for k, v in equation.params.items() if k != "sharding")
+            lines.append((name, details, [*map(describe, (*equation.invars, *equation.outvars))]))
+        return [*lines, [describe(var) for var in jaxpr.outvars]]
+
+    numbers: dict[core.Var, int] = {}
+    return hashlib.sha256(repr(walk(jaxpr)).encode()).hexdigest()[:16]

@@ -1,0 +1,212 @@
+"""The public calls: check the arguments, flatten the tokens, and hand over to a backend."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jmoe import transforms
+from jmoe.backends import BACKENDS, Tactic
+from jmoe.checks import check_array, check_choice, check_type
+from jmoe.experts import (
+    LAYOUTS,
+    Experts,
+    check_experts,
+    check_weight,
+    in_out,
+    layout_hint,
+    other_layout,
+)
+from jmoe.operands import LayerOperands, MatmulOperands, RouteOperands
+from jmoe.routing import MAX_TOP_K, Router, Routing, check_expert_count, check_router
+
+MAX_ROWS = 2**31 - 1
+
+
+def route(
+    logits: Array, router: Router, *, mask: Array | None = None, backend: str | None = None
+) -> Routing:
+    """Chooses each token's experts from `logits` [..., E].
+
+    Ids are distinct and best first, and ties go to the lowest id. A token whose `mask` [...] is
+    False gets ids of -1 and weights of 0.
+    """
+    operands = route_operands(logits, router, mask)
+    shape = (*logits.shape[:-1], router.top_k)
+    if _is_empty(operands.logits, backend):
+        return Routing(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))
+    weights, ids = transforms.route(operands, backend=backend)
+    return Routing(weights.reshape(shape), ids.reshape(shape))
+
+
+def fused_experts(
+    x: Array,
+    routing: Routing,
+    experts: Experts,
+    *,
+    expert_map: Array | None = None,
+    backend: str | None = None,
+    tactic: Tactic | None = None,
+    batch_invariant: bool = False,
+) -> Array:
+    """Runs each token of `x` [..., D] through its experts and sums the weighted results.
+
+    Args:
+        x: The tokens, in the weights' dtype.
+        routing: Weights and ids, [..., K]. An id that is negative or too large adds nothing.
+        experts: The experts that are held here.
+        expert_map: [global E], each global id's index in `experts`, or -1 if it is elsewhere.
+        backend: "pallas", "interpret" or "xla". None takes Pallas where it can.
+        tactic: Overrides the tuned or heuristic tactic. It changes speed, never meaning.
+        batch_invariant: Whether a token's bits must not depend on the rest of the batch.
+    """
+    operands = layer_operands(x, routing, experts, expert_map)
+    return _run_layer(operands, backend, tactic, batch_invariant).reshape(x.shape)
+
+
+def fused_moe(
+    x: Array,
+    logits: Array,
+    experts: Experts,
+    router: Router,
+    *,
+    mask: Array | None = None,
+    expert_map: Array | None = None,
+    backend: str | None = None,
+    tactic: Tactic | None = None,
+    batch_invariant: bool = False,
+) -> Array:
+    """`route` and then `fused_experts`, with their options."""
+    operands = layer_operands(x, RouteOperands(logits, router, mask), experts, expert_map)
+    return _run_layer(operands, backend, tactic, batch_invariant).reshape(x.shape)
+
+
+def grouped_matmul(
+    lhs: Array,
+    rhs: Array,
+    group_sizes: Array,
+    *,
+    layout: str = "in_out",
+    backend: str | None = None,
+    tactic: Tactic | None = None,
+) -> Array:
+    """Multiplies consecutive groups of the rows of `lhs` [M, in], each by its own matrix.
+
+    `rhs` is [G, in, out], or [G, out, in] with `layout="out_in"`. As in `jax.lax.ragged_dot`, rows
+    past the last group come back as zeros.
+    """
+    operands = matmul_operands(lhs, rhs, group_sizes, layout)
+    if _is_empty(lhs, backend):
+        return jnp.zeros((0, in_out(rhs, layout)[1]), lhs.dtype)
+    return transforms.matmul(operands, backend=backend, tactic=tactic)
+
+
+def route_operands(logits: Array, router: Router, mask: Array | None = None) -> RouteOperands:
+    """Checks the arguments of `route` and flattens their tokens."""
+    check_type("router", router, Router)
+    _check_tokens("logits", logits, "floating")
+    check_router(router, logits.shape[-1])
+    _check_rows(math.prod(logits.shape[:-1]) * router.top_k)
+    if mask is not None:
+        check_array("mask", mask, "boolean", logits.shape[:-1])
+        mask = mask.reshape(-1)
+    return RouteOperands(_flatten(logits), router, mask)
+
+
+def layer_operands(
+    x: Array, routing: Routing | RouteOperands, experts: Experts, expert_map: Array | None = None
+) -> LayerOperands:
+    """Checks the arguments of `fused_experts` or `fused_moe` and flattens their tokens."""
+    check_type("experts", experts, Experts)
+    _check_tokens("x", x, "floating")
+    check_experts(experts, x)
+    choices, owner = experts.w2.shape[0], "the weights hold"
+    if expert_map is not None:
+        check_array("expert_map", expert_map, "integer")
+        if expert_map.ndim != 1:
+            raise ValueError(f"expert_map must have one axis, got shape {expert_map.shape}.")
+        choices, owner = expert_map.shape[0], "expert_map covers"
+        check_expert_count("expert_map", choices)
+    if isinstance(routing, RouteOperands):
+        _check_tokens("logits", routing.logits, "floating", x)
+        if routing.logits.shape[-1] != choices:
+            raise ValueError(
+                f"logits cover {routing.logits.shape[-1]} experts, but {owner} {choices}. To run "
+                "a share of the experts, pass an expert_map with an entry for each logit."
+            )
+        routing = route_operands(routing.logits, routing.router, routing.mask)
+    else:
+        routing = _checked_routing(routing, x)
+    return LayerOperands(_flatten(x), experts, routing, expert_map)
+
+
+def matmul_operands(
+    lhs: Array, rhs: Array, groups: Array, layout: str, cumulative: bool = False
+) -> MatmulOperands:
+    """Checks the arguments of `grouped_matmul`."""
+    check_choice("layout", layout, LAYOUTS)
+    check_array("lhs", lhs, "floating")
+    if lhs.ndim != 2:
+        raise ValueError(f"lhs must have shape [rows, in], got {lhs.shape}.")
+    _check_rows(lhs.shape[0])
+    check_weight("rhs", rhs, "lhs", lhs)
+    check_array("group_sizes", groups, "integer", rhs.shape[:1])
+    inputs, outputs = in_out(rhs, layout)
+    if inputs != lhs.shape[1]:
+        hint = f" {layout_hint(other_layout(layout))}" if outputs == lhs.shape[1] else ""
+        raise ValueError(
+            f'rhs has shape {rhs.shape}, which with layout="{layout}" takes {inputs} inputs, '
+            f"but lhs has {lhs.shape[1]}.{hint}"
+        )
+    return MatmulOperands(lhs, rhs, groups, layout=layout, cumulative=cumulative)
+
+
+def _run_layer(
+    operands: LayerOperands, backend: str | None, tactic: Tactic | None, batch_invariant: bool
+) -> Array:
+    if _is_empty(operands.x, backend):
+        return jnp.zeros(operands.x.shape, operands.x.dtype)
+    return transforms.layer(
+        operands, backend=backend, tactic=tactic, batch_invariant=batch_invariant
+    )
+
+
+def _is_empty(tokens: Array, backend: str | None) -> bool:
+    """An empty call needs no backend, but a misspelt one is still an error."""
+    check_choice("backend", backend, (*BACKENDS, None))
+    return tokens.shape[0] == 0
+
+
+def _checked_routing(routing: Routing, x: Array) -> Routing:
+    if not isinstance(routing, tuple) or len(routing) != 2:
+        raise TypeError(
+            f"routing must be a jmoe.Routing(weights, ids), got {type(routing).__name__}. "
+            "To route from logits, call fused_moe."
+        )
+    weights, ids = routing
+    _check_tokens("routing.ids", ids, "integer", x)
+    check_array("routing.weights", weights, "floating", ids.shape)
+    if not 1 <= ids.shape[-1] <= MAX_TOP_K:
+        raise ValueError(f"routing must give 1 to {MAX_TOP_K} experts a token, got {ids.shape[-1]}.")
+    _check_rows(math.prod(ids.shape))
+    return Routing(_flatten(weights), _flatten(ids))
+
+
+def _check_tokens(name: str, array: Array, kind: str, x: Array | None = None) -> None:
+    check_array(name, array, kind)
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have at least one axis, got a scalar.")
+    if x is not None and array.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"{name} has shape {array.shape} and x has shape {x.shape}, but all axes before the "
+            "last must agree."
+        )
+
+
+def _check_rows(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise ValueError(f"tokens * top_k must be below 2^31, got {rows}. Split the batch.")
+
+
+def _flatten(array: Array) -> Array:
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

@@ -1,0 +1,53 @@
+"""Argument checks shared by the public types."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+
+def static(**options: Any) -> Any:
+    """A dataclass field that belongs to the pytree's structure, not to its leaves."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}.")
+
+
+def check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer, got {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}.")
+
+
+def check_type(name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be a jmoe.{expected.__name__}, got {type(value).__name__}.")
+
+
+_KINDS = {"floating": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
+
+
+def check_array(name: str, value: Any, kind: str, shape: Sequence[int] | None = None) -> None:
+    """`kind` is "floating", "integer" or "boolean"."""
+    if type(value).__module__.startswith("torch"):
+        raise TypeError(f"{name} is a torch tensor. Call the function in torch_bridge instead.")
+    if not hasattr(value, "shape") or not hasattr(value, "dtype"):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}. Use jnp.asarray.")
+    if not jnp.issubdtype(value.dtype, _KINDS[kind]):
+        raise TypeError(f"{name} must have a dtype that is {kind}, got {value.dtype}. Cast it.")
+    if shape is not None and tuple(value.shape) != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}.")
+
+
+def check_same_dtype(name: str, value: Any, weight_name: str, weight: Any) -> None:
+    if value.dtype != weight.dtype:
+        raise TypeError(
+            f"{name} is {value.dtype} but {weight_name} is {weight.dtype}, and they must agree. "
+            f"Cast with {name}.astype(jnp.{weight.dtype})."
+        )

@@ -1,0 +1,100 @@
+"""What a backend is handed: checked arrays with one token axis, as pytrees.
+
+`live_tokens`, where given, is an int32 [1] count known at run time. The Pallas kernels neither read
+nor write the caller's rows past it, so one compiled call serves every smaller count. Those rows of
+the results are unspecified, and add nothing to the weights' gradients.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jmoe import activations, device
+from jmoe.checks import static
+from jmoe.experts import Experts, in_out
+from jmoe.problem import Problem
+from jmoe.routing import Router, Routing
+
+
+class RouteOperands(NamedTuple):
+    logits: Array  # [T, global E]
+    router: Router
+    mask: Array | None = None  # bool [T]
+    live_tokens: Array | None = None
+
+
+class LayerOperands(NamedTuple):
+    x: Array  # [T, D]
+    experts: Experts
+    routing: Routing | RouteOperands  # The layer's own `live_tokens` governs its routing too.
+    expert_map: Array | None = None  # [global E]
+    live_tokens: Array | None = None
+
+    def problem(self, batch_invariant: bool = False) -> Problem:
+        experts, routing = self.experts, self.routing
+        hidden, model = in_out(experts.w2, experts.layout)
+        count = experts.w2.shape[0]
+        return Problem(
+            device=device.current(),
+            op="experts",
+            tokens=self.x.shape[0],
+            model=model,
+            hidden=hidden,
+            experts=count,
+            global_experts=count if self.expert_map is None else self.expert_map.shape[0],
+            top_k=routing.ids.shape[1] if isinstance(routing, Routing) else routing.router.top_k,
+            dtype=jnp.dtype(self.x.dtype).name,
+            layout=experts.layout,
+            gate="pair" if isinstance(experts.w1, tuple) else experts.gate,
+            activation=activations.resolve(experts.activation, experts.gate is not None),
+            bias1=experts.bias1 is not None,
+            bias2=experts.bias2 is not None,
+            weight_on_input=experts.weight_on_input,
+            batch_invariant=batch_invariant,
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MatmulOperands:
+    """A negative group counts as empty, and groups are cut off at the last row."""
+
+    lhs: Array  # [M, in]
+    rhs: Array  # [G, in, out] or [G, out, in]
+    groups: Array  # [G]: each group's size, or with `cumulative` the row at which it ends.
+    live_tokens: Array | None = None
+    layout: str = static(default="in_out")
+    cumulative: bool = static(default=False)
+
+    def problem(self, batch_invariant: bool = False) -> Problem:
+        inputs, outputs = in_out(self.rhs, self.layout)
+        return Problem(
+            device=device.current(),
+            op="matmul",
+            tokens=self.lhs.shape[0],
+            model=inputs,
+            hidden=outputs,
+            experts=self.rhs.shape[0],
+            global_experts=self.rhs.shape[0],
+            dtype=jnp.dtype(self.lhs.dtype).name,
+            layout=self.layout,
+            batch_invariant=batch_invariant,
+        )
+
+
+Operands = LayerOperands | MatmulOperands
+
+
+class Saved(NamedTuple):
+    """What a layer's forward pass keeps for the same backend's backward pass."""
+
+    pre_activation: Array  # About [T * K, 2F], in the backend's row order.
+    routing: Any  # A pytree of small arrays: the routing and the backend's plan.
+
+
+# Keyed by "x", "w1" (a pair for a pair), "w2", "bias1", "bias2", and "weights" for a `Routing` or
+# "logits" for `RouteOperands`; for a matmul by "lhs" and "rhs". Each has its array's dtype.
+Gradients = dict[str, Any]

@@ -1,0 +1,40 @@
+"""Everything static about a call that bears on which kernels run and how fast."""
+
+import dataclasses
+from typing import Literal
+
+from jmoe.activations import Activation
+from jmoe.device import Device
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A layer of experts, or a grouped matmul [tokens, model] x [experts, model, hidden]."""
+
+    device: Device
+    op: Literal["experts", "matmul"]
+    direction: Literal["forward", "backward"] = "forward"
+    tokens: int
+    model: int
+    hidden: int
+    experts: int  # Those whose weights are here.
+    global_experts: int  # Those that tokens choose from.
+    top_k: int = 1
+    dtype: str
+    layout: str
+    gate: str | None = None  # As in `Experts`, or "pair" for a (gate, up) pair of arrays.
+    activation: Activation | None = None
+    bias1: bool = False
+    bias2: bool = False
+    weight_on_input: bool = False
+    batch_invariant: bool = False
+
+    @property
+    def rows(self) -> int:
+        """The most rows that the grouped GEMMs can meet."""
+        return self.tokens * self.top_k
+
+    @property
+    def rows_per_expert(self) -> float:
+        """The mean, under uniform routing."""
+        return self.rows / self.global_experts
