@@ -1,0 +1,1 @@
+"""jmoe for PyTorch."""

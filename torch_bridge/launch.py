@@ -1,0 +1,117 @@
+"""Run a JAX function made only of Mosaic GPU kernels on torch's current stream.
+
+JAX traces and compiles. Torch owns the stream and every buffer, so a call needs no
+synchronisation and can be captured in a CUDA graph.
+"""
+
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from torch_bridge import mosaic
+from torch_bridge.lowering import ALIGNMENT, Schedule, Spec, lower
+
+
+def dense(tensor: Tensor, alignment: int = ALIGNMENT) -> Tensor:
+    """The tensor itself if a kernel can read it in place, else a contiguous, aligned copy."""
+    if tensor.is_contiguous() and not tensor.data_ptr() % alignment:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)  # The public call builds a Stream object.
+
+
+class Program:
+    """A schedule on one GPU. Its kernels compile in background threads until `wait` or `run`."""
+
+    def __init__(self, schedule: Schedule, device: torch.device) -> None:
+        self.schedule, self.device = schedule, device
+        self._index = device.index
+        self._context = mosaic.context_of(device.index)
+        self._compiling = [mosaic.compile_kernel(m, device.index) for m, _ in schedule.launches]
+        self._steps: list[tuple[mosaic.Kernel, Callable[..., bytes], Callable[..., Any]]] = []
+        self._outputs = [
+            (buffer, getattr(torch, spec.dtype))
+            for spec, buffer in zip(schedule.outputs, schedule.output_buffers, strict=True)
+        ]
+        self.shapes = [spec.shape for spec in schedule.outputs]
+
+    def wait(self) -> None:
+        """Blocks until every kernel is loaded, and raises what their compilation raised."""
+        self._steps = [
+            # The spare word makes itemgetter return a tuple for a kernel of one buffer too.
+            (kernel.result(), struct.Struct(f"{len(b) + 1}Q").pack, operator.itemgetter(*b, 0))
+            for kernel, (_, b) in zip(self._compiling, self.schedule.launches, strict=True)
+        ]
+
+    def run(self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        """Launches on `dense` tensors, unchecked, and returns outputs of the given shapes.
+
+        Tensors and shapes may be shorter than the schedule's where no kernel touches the rest.
+        """
+        if not self._steps:
+            self.wait()
+        device, schedule = self.device, self.schedule
+        buffers, outputs = list(tensors), []
+        for (buffer, dtype), shape in zip(self._outputs, shapes, strict=True):
+            if buffer < len(buffers):
+                outputs.append(_view(buffers[buffer], dtype, shape))
+            else:
+                buffers.append(torch.empty(shape, dtype=dtype, device=device))
+                outputs.append(buffers[-1])
+        addresses = [buffer.data_ptr() for buffer in buffers]
+        if schedule.scratch_bytes:
+            # Freed on return: the allocator reuses it only for later work on this stream.
+            scratch = torch.empty(schedule.scratch_bytes, dtype=torch.uint8, device=device)
+            base = scratch.data_ptr()
+            addresses += [base + offset for offset in schedule.scratch_offsets]
+        stream = current_stream(self._index)
+        with self._context:
+            for kernel, pack, select in self._steps:
+                kernel(stream, pack(*select(addresses)))
+        return outputs
+
+
+def _view(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    return tensor.view(-1).view(dtype).view(shape)
+
+
+class Function:
+    """`function` for torch tensors on a GPU, with every call checked against the example.
+
+    The examples are pytrees of tensors or of anything else with a shape and a dtype. Several
+    Functions made before the first is called compile in parallel.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], *examples: Any, device: torch.device | None = None
+    ) -> None:
+        leaves, self._in_tree = jax.tree.flatten(examples)
+
+        def flat(*arrays: jax.Array) -> list[jax.Array]:
+            outputs, self._out_tree = jax.tree.flatten(function(*self._in_tree.unflatten(arrays)))
+            return outputs
+
+        schedule = lower(flat, [Spec.of(leaf) for leaf in leaves])
+        self.program = Program(schedule, device or torch.device(torch.cuda.current_device()))
+
+    def __call__(self, *args: Any) -> Any:
+        tensors, tree = jax.tree.flatten(args)
+        program = self.program
+        if tree != self._in_tree:
+            raise TypeError(f"Expected arguments like {self._in_tree}, got {tree}.")
+        for tensor, spec in zip(tensors, program.schedule.inputs, strict=True):
+            if Spec.of(tensor) != spec or tensor.device != program.device:
+                raise ValueError(
+                    f"Expected {spec} on {program.device}, got {Spec.of(tensor)} on "
+                    f"{tensor.device}. Compile the function again for other arguments."
+                )
+        outputs = program.run([dense(tensor) for tensor in tensors], program.shapes)
+        return self._out_tree.unflatten(outputs)

@@ -1,0 +1,137 @@
+"""Lower a JAX function made only of Mosaic GPU kernels to a list of launches. Needs no GPU."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jaxlib.mlir import passmanager
+
+ALIGNMENT = 256  # Bytes. Mosaic GPU promises this of every pointer to LLVM.
+
+
+class Spec(NamedTuple):
+    """An array's shape and the name of its dtype, which torch and JAX spell alike."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, array: Any) -> "Spec":
+        return cls(tuple(array.shape), str(array.dtype).removeprefix("torch."))
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, np.dtype(self.dtype))
+
+
+class Launch(NamedTuple):
+    module: bytes  # The serialised Mosaic GPU module.
+    buffers: tuple[int, ...]  # Its operands, then its results.
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Launches over numbered buffers: the inputs, then the new outputs, then the intermediates.
+
+    Outputs are numbered in order of first appearance. One that names an earlier buffer is a view
+    of it. Intermediates lie at `scratch_offsets` in one allocation.
+    """
+
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    output_buffers: tuple[int, ...]
+    scratch_offsets: tuple[int, ...]
+    scratch_bytes: int
+    launches: tuple[Launch, ...]
+
+
+def precision_for(specs: Sequence[Spec]) -> Any:
+    """The context in which JAX keeps these dtypes; by default it narrows 64 bits silently."""
+    return jax.enable_x64(any(np.dtype(spec.dtype).itemsize == 8 for spec in specs))
+
+
+def lower(function: Callable[..., Sequence[jax.Array]], inputs: Sequence[Spec]) -> Schedule:
+    """The launches of `function`, which takes and returns flat arrays, on an sm_90 GPU."""
+    with precision_for(inputs):
+        traced = jax.jit(function, keep_unused=True).trace(*(spec.abstract() for spec in inputs))
+        module: Any = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+    with module.context:
+        mgpu.dialect.register_inliner_extensions(module.context)
+        inline = passmanager.PassManager.parse("builtin.module(inline{default-pipeline=})")
+        inline.run(module.operation)
+        [block] = module.body.operations[0].body.blocks
+        if len(block.arguments) != len(inputs):
+            raise ValueError("The function closes over an array or has effects; pass arrays in.")
+        return _schedule(block, tuple(inputs), tuple(map(Spec.of, traced.out_info)))
+
+
+def _schedule(block: Any, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Schedule:
+    *operations, returned = block.operations
+    owner = {value: value for value in block.arguments}  # A value -> the value it is a view of.
+
+    def owners(values: Sequence[Any]) -> list[Any]:
+        for value in values:
+            if value not in owner:
+                raise ValueError(
+                    "Only Mosaic GPU kernels and free reshapes can run on torch's stream, but the "
+                    f"function needs XLA's {_name(value.owner)} to make a {value.type}."
+                )
+        return [owner[value] for value in values]
+
+    kernels = []
+    for op in operations:
+        if _name(op) in ("mosaic_gpu_v2", "AllocateBuffer"):
+            owner.update((value, value) for value in op.results)
+        elif _is_view(op):
+            pairs = zip(op.results, op.operands, strict=True)
+            owner.update((view, owner[value]) for view, value in pairs if value in owner)
+        if _name(op) == "mosaic_gpu_v2":
+            if op.output_operand_aliases:
+                raise ValueError("A kernel that writes to an operand cannot run on torch's stream.")
+            module = op.attributes["mhlo.backend_config"]["module"].value_bytes
+            kernels.append((module, owners([*op.operands, *op.results])))
+
+    results = owners(returned.operands)
+    visible = dict.fromkeys([*block.arguments, *results])
+    used = dict.fromkeys(value for _, values in kernels for value in values)
+    scratch = [value for value in used if value not in visible]
+    number = {value: index for index, value in enumerate([*visible, *scratch])}
+    *offsets, total = itertools.accumulate(map(_aligned_bytes, scratch), initial=0)
+    return Schedule(
+        inputs=inputs,
+        outputs=outputs,
+        output_buffers=tuple(number[value] for value in results),
+        scratch_offsets=tuple(offsets),
+        scratch_bytes=total,
+        launches=tuple(
+            Launch(module, tuple(number[value] for value in values)) for module, values in kernels
+        ),
+    )
+
+
+def _name(op: Any) -> str:
+    name = op.operation.name
+    return op.attributes["call_target_name"].value if name == "stablehlo.custom_call" else name
+
+
+def _is_view(op: Any) -> bool:
+    """Whether the results hold the operands' bytes in the same order."""
+    match _name(op).removeprefix("stablehlo."):
+        case "reshape" | "bitcast_convert" | "optimization_barrier":
+            return True
+        case "convert":
+            return bool(op.operands[0].type == op.result.type)
+        case "broadcast_in_dim":  # As `x[None]` lowers.
+            axes = list(op.broadcast_dimensions)
+            sizes = {math.prod(value.type.shape) for value in (op.operands[0], op.result)}
+            return axes == sorted(axes) and len(sizes) == 1
+    return False
+
+
+def _aligned_bytes(value: Any) -> int:
+    size = math.prod(value.type.shape) * math.ceil(value.type.element_type.width / 8)
+    return max(1, math.ceil(size / ALIGNMENT)) * ALIGNMENT
