@@ -1,0 +1,191 @@
+"""Plain float32 oracles for the layer.
+
+They are differentiable and slow: every expert sees every token. Scores and named activations are
+spelled out here again on purpose, so that a fault in a backend's formula cannot hide in both.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jmoe.activations import SwiGLU
+from jmoe.experts import Experts
+from jmoe.routing import Router, Routing
+
+__all__ = ["fused_experts", "fused_moe", "route"]
+
+
+def route(logits: ArrayLike, router: Router, *, mask: ArrayLike | None = None) -> Routing:
+    """What `jmoe.route` computes."""
+    logits = jnp.asarray(logits, jnp.float32)
+    live = jnp.asarray(True if mask is None else mask, bool)[..., None]
+    logits = jnp.where(live, logits, 0)
+    ids = _select(jax.lax.stop_gradient(logits), router)
+
+    chosen = jnp.take_along_axis(logits, ids, axis=-1)
+    if router.score == "none":
+        weights = chosen
+    elif router.renormalize:
+        weights = jax.nn.softmax(_LOG_SCORES[router.score](chosen))
+    elif router.score == "softmax":
+        weights = jnp.take_along_axis(jax.nn.softmax(logits), ids, axis=-1)
+    else:
+        weights = jnp.exp(_LOG_SCORES[router.score](chosen))
+    return Routing(jnp.where(live, weights * router.scale, 0), jnp.where(live, ids, -1))
+
+
+def fused_experts(
+    x: ArrayLike,
+    routing: Routing,
+    experts: Experts,
+    *,
+    expert_map: ArrayLike | None = None,
+    preactivation_dtype: DTypeLike = jnp.float32,
+) -> Array:
+    """What `jmoe.fused_experts` computes, in float32 whatever the operands' dtype.
+
+    `preactivation_dtype` rounds the activation's input, as saving it for the backward pass does.
+    Rounding can carry a value across a clamp, so give x's dtype to check a clamped gradient.
+    """
+    x = jnp.asarray(x, jnp.float32)[..., None, :]
+    weights = jnp.asarray(routing[0], jnp.float32)[..., None]
+    count = experts.w2.shape[0]
+    ids = _local_ids(jnp.asarray(routing[1]), count, expert_map)[..., None]
+
+    @jax.checkpoint
+    def add_expert(total: Array, indexed: tuple[Array, tuple]) -> tuple[Array, None]:
+        index, arrays = indexed
+        # Selecting, not multiplying by zero, keeps one token's or expert's NaN from the others.
+        hit = ids == index
+        weight = jnp.where(hit, weights, 0)
+        if experts.weight_on_input:
+            y = _expert(jnp.where(hit, x, 0) * weight, arrays, experts, preactivation_dtype)
+        else:
+            chosen = jnp.where(hit.any(-2, keepdims=True), x, 0)
+            y = _expert(chosen, arrays, experts, preactivation_dtype)
+            weight, hit = weight.sum(-2, keepdims=True), hit.any(-2, keepdims=True)
+            y = y * weight
+        return total + jnp.where(hit, y, 0).sum(-2), None
+
+    arrays = experts.w1, experts.bias1, experts.w2, experts.bias2
+    return jax.lax.scan(add_expert, jnp.zeros_like(x[..., 0, :]), (jnp.arange(count), arrays))[0]
+
+
+def fused_moe(
+    x: ArrayLike,
+    logits: ArrayLike,
+    experts: Experts,
+    router: Router,
+    *,
+    mask: ArrayLike | None = None,
+    expert_map: ArrayLike | None = None,
+    preactivation_dtype: DTypeLike = jnp.float32,
+) -> Array:
+    """What `jmoe.fused_moe` computes, in float32 whatever the operands' dtype."""
+    routing = route(logits, router, mask=mask)
+    return fused_experts(
+        x, routing, experts, expert_map=expert_map, preactivation_dtype=preactivation_dtype
+    )
+
+
+def _log_sqrtsoftplus(logits: Array) -> Array:
+    # Below -20, softplus(x) equals exp(x) in float32, and further down it underflows.
+    softplus = jax.nn.softplus(jnp.maximum(logits, -21))
+    return 0.5 * jnp.where(logits < -20, logits, jnp.log(softplus))
+
+
+_SCORES: dict[str, Callable[[Array], Array]] = {
+    "softmax": jax.nn.softmax,
+    "sigmoid": jax.nn.sigmoid,
+    "sqrtsoftplus": lambda logits: jnp.sqrt(jax.nn.softplus(logits)),
+    "none": lambda logits: logits,
+}
+
+# Up to a constant for each token, which renormalising removes.
+_LOG_SCORES: dict[str, Callable[[Array], Array]] = {
+    "softmax": lambda logits: logits,
+    "sigmoid": jax.nn.log_sigmoid,
+    "sqrtsoftplus": _log_sqrtsoftplus,
+}
+
+
+def _best_first(keys: Array) -> Array:
+    """Indices by falling key. NaN counts as -inf, and ties keep their order."""
+    return jnp.argsort(jnp.where(jnp.isnan(keys), jnp.inf, -keys), axis=-1, stable=True)
+
+
+def _select(logits: Array, router: Router) -> Array:
+    # Every score rises with its logit, and logits still differ where float32 scores saturate.
+    keys, counted = logits, 1
+    if router.selection_bias is not None:
+        bias = jnp.asarray(router.selection_bias, jnp.float32)
+        keys, counted = _SCORES[router.score](logits) + bias, 2
+    order = _best_first(keys)
+
+    group_size = logits.shape[-1] // router.groups
+    grouped = keys.reshape(*keys.shape[:-1], router.groups, group_size)
+    best = jnp.take_along_axis(grouped, _best_first(grouped)[..., :counted], axis=-1)
+    place_of_group = jnp.argsort(_best_first(best.sum(-1)), axis=-1)
+    lost = jnp.take_along_axis(place_of_group, order // group_size, axis=-1) >= router.top_groups
+    order = jnp.take_along_axis(order, jnp.argsort(lost, axis=-1, stable=True), axis=-1)
+    return order[..., : router.top_k].astype(jnp.int32)
+
+
+def _local_ids(ids: Array, count: int, expert_map: ArrayLike | None) -> Array:
+    """Ids as float32, where no integer wraps. Only a valid one equals an expert's index."""
+    exact = ids.astype(jnp.float32)
+    if expert_map is None:
+        return exact
+    local = jnp.asarray(expert_map).astype(jnp.float32)
+    known = (exact >= 0) & (exact < len(local))
+    return jnp.where(known, local[jnp.where(known, exact, 0).astype(jnp.int32)], -1)
+
+
+def _expert(x: Array, arrays: tuple, experts: Experts, preactivation_dtype: DTypeLike) -> Array:
+    """One expert's feed-forward network."""
+    w1, bias1, w2, bias2 = jax.tree.map(lambda array: array.astype(jnp.float32), arrays)
+
+    def linear(x: Array, w: Array | tuple[Array, Array], bias: Array | None) -> Array:
+        parts = [part if experts.layout == "in_out" else part.T for part in jax.tree.leaves(w)]
+        y = jnp.matmul(x, jnp.concatenate(parts, axis=1), precision="highest")
+        return y if bias is None else y + bias
+
+    pre = linear(x, w1, bias1)
+    precision = jnp.finfo(preactivation_dtype)
+    rounded = jax.lax.reduce_precision(pre, precision.nexp, precision.nmant)
+    pre = jax.lax.stop_gradient(rounded) + (pre - jax.lax.stop_gradient(pre))
+
+    if experts.gate is None:
+        parts = [pre]
+    elif experts.gate == "interleaved":
+        parts = [pre[..., 0::2], pre[..., 1::2]]
+    else:
+        parts = jnp.split(pre, 2, axis=-1)[:: 1 if experts.gate == "first" else -1]
+    return linear(_activate(experts.activation, *parts), w2, bias2)
+
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": lambda x: x * jax.nn.sigmoid(x),
+    "gelu": lambda x: x * (1 + jax.lax.erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jax.nn.relu(x) ** 2,
+}
+
+
+def _activate(activation: str | Callable[..., Array], gate: Array, *up: Array) -> Array:
+    if activation == "swiglu_oai":
+        activation = SwiGLU(alpha=1.702, beta=1.0, limit=7.0)
+    if isinstance(activation, str):
+        return math.prod(up, start=_ACTIVATIONS[activation](gate))
+    if not isinstance(activation, SwiGLU):
+        return activation(gate, *up)
+    [linear] = up
+    if activation.limit is not None:
+        gate = jnp.minimum(gate, activation.limit)
+        linear = jnp.clip(linear, -activation.limit, activation.limit)
+    return gate * jax.nn.sigmoid(activation.alpha * gate) * (linear + activation.beta)

@@ -1,0 +1,94 @@
+"""The XLA backend's entry points and tactics."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jax import Array
+
+from jmoe.device import Device
+from jmoe.operands import Gradients, MatmulOperands, Operands, RouteOperands, Saved
+from jmoe.problem import Problem
+from jmoe.routing import Routing
+from jmoe.xla import layer, matmul, route
+from jmoe.xla.tiles import Schedule, most_tiles
+
+_HEIGHTS = tuple(2**power for power in range(11))
+_CANDIDATES = 4
+# XLA picks a product's algorithm, and so its rounding, by its shape.
+_INVARIANT_HEIGHT = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaTactic:
+    rows: int  # The height of a tile.
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaBackend:
+    name: str = "xla"
+
+    def tactic_type(self, problem: Problem) -> type:
+        return XlaTactic
+
+    def candidates(self, problem: Problem) -> Sequence[XlaTactic]:
+        if problem.batch_invariant:
+            return [XlaTactic(_INVARIANT_HEIGHT)]
+        ranked = sorted(_HEIGHTS, key=lambda height: _cost(problem, height))
+        return [XlaTactic(height) for height in ranked[:_CANDIDATES]]
+
+    def unavailable(self, device: Device) -> str | None:
+        return None
+
+    def unsupported(self, problem: Problem, tactic: object = None) -> str | None:
+        if tactic is None:
+            return None
+        if not isinstance(tactic, XlaTactic):
+            return f"its tactics are of type XlaTactic, not {type(tactic).__name__}"
+        if type(tactic.rows) is not int or not 1 <= tactic.rows <= _HEIGHTS[-1]:
+            return f"a tile has 1 to {_HEIGHTS[-1]} rows, not {tactic.rows!r}"
+        if problem.batch_invariant and tactic.rows != _INVARIANT_HEIGHT:
+            return f"with batch_invariant a tile has {_INVARIANT_HEIGHT} rows, not {tactic.rows}"
+        return None
+
+    def route(self, operands: RouteOperands) -> Routing:
+        return route.forward(operands)
+
+    def route_backward(self, operands: RouteOperands, routing: Routing, d_weights: Array) -> Array:
+        return route.backward(operands, routing, d_weights)
+
+    def forward(
+        self, operands: Operands, problem: Problem, tactic: XlaTactic, keep: bool = False
+    ) -> tuple[Array, Saved | None]:
+        schedule = _schedule(problem, tactic.rows)
+        if isinstance(operands, MatmulOperands):
+            return matmul.forward(operands, schedule), None
+        return layer.forward(operands, problem, schedule, keep)
+
+    def backward(
+        self,
+        operands: Operands,
+        saved: Saved | None,
+        cotangent: Array,
+        problem: Problem,
+        tactic: XlaTactic,
+        wanted: frozenset[str],
+    ) -> Gradients:
+        schedule = _schedule(problem, tactic.rows)
+        if isinstance(operands, MatmulOperands):
+            return matmul.backward(operands, cotangent, schedule, wanted)
+        assert saved is not None
+        return layer.backward(operands, saved, cotangent, problem, schedule, wanted)
+
+
+def _schedule(problem: Problem, height: int) -> Schedule:
+    return Schedule(height, stop_early=problem.device.platform == "cpu")
+
+
+def _cost(problem: Problem, height: int) -> float:
+    """In units of one row's arithmetic. Each tile also fetches an expert's weights."""
+    if not _schedule(problem, height).stop_early:
+        return most_tiles(problem.rows, problem.experts, height) * (height + 512)
+    busy = min(problem.experts, problem.rows)
+    # On average a group's last tile is half full.
+    tiles = max(busy, problem.rows / height + busy * (height - 1) / (2 * height))
+    return tiles * (height + 32)
