@@ -1,12 +1,11 @@
-"""The public calls: check the arguments, flatten the tokens, and hand over to a backend."""
+"""The public calls: check the arguments and hand over to `transforms`."""
 
 import math
 
-import jax.numpy as jnp
 from jax import Array
 
 from jmoe import transforms
-from jmoe.backends import BACKENDS, Tactic
+from jmoe.backends import Tactic
 from jmoe.checks import check_array, check_choice, check_type
 from jmoe.experts import (
     LAYOUTS,
@@ -31,12 +30,7 @@ def route(
     Ids are distinct and best first, and ties go to the lowest id. A token whose `mask` [...] is
     False gets ids of -1 and weights of 0.
     """
-    operands = route_operands(logits, router, mask)
-    shape = (*logits.shape[:-1], router.top_k)
-    if _is_empty(operands.logits, backend):
-        return Routing(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))
-    weights, ids = transforms.route(operands, backend=backend)
-    return Routing(weights.reshape(shape), ids.reshape(shape))
+    return transforms.route(route_operands(logits, router, mask), backend=backend)
 
 
 def fused_experts(
@@ -57,11 +51,14 @@ def fused_experts(
         experts: The experts that are held here.
         expert_map: [global E], each global id's index in `experts`, or -1 if it is elsewhere.
         backend: "pallas", "interpret" or "xla". None takes Pallas where it can.
-        tactic: Overrides the tuned or heuristic tactic. It changes speed, never meaning.
+        tactic: Overrides the tuned or heuristic tactic of the forward pass, or as a pair those of
+            both passes. It changes speed, never meaning.
         batch_invariant: Whether a token's bits must not depend on the rest of the batch.
     """
     operands = layer_operands(x, routing, experts, expert_map)
-    return _run_layer(operands, backend, tactic, batch_invariant).reshape(x.shape)
+    return transforms.layer(
+        operands, backend=backend, tactic=tactic, batch_invariant=batch_invariant
+    )
 
 
 def fused_moe(
@@ -78,7 +75,9 @@ def fused_moe(
 ) -> Array:
     """`route` and then `fused_experts`, with their options."""
     operands = layer_operands(x, RouteOperands(logits, router, mask), experts, expert_map)
-    return _run_layer(operands, backend, tactic, batch_invariant).reshape(x.shape)
+    return transforms.layer(
+        operands, backend=backend, tactic=tactic, batch_invariant=batch_invariant
+    )
 
 
 def grouped_matmul(
@@ -96,27 +95,24 @@ def grouped_matmul(
     past the last group come back as zeros.
     """
     operands = matmul_operands(lhs, rhs, group_sizes, layout)
-    if _is_empty(lhs, backend):
-        return jnp.zeros((0, in_out(rhs, layout)[1]), lhs.dtype)
     return transforms.matmul(operands, backend=backend, tactic=tactic)
 
 
 def route_operands(logits: Array, router: Router, mask: Array | None = None) -> RouteOperands:
-    """Checks the arguments of `route` and flattens their tokens."""
+    """Checks the arguments of `route`."""
     check_type("router", router, Router)
     _check_tokens("logits", logits, "floating")
     check_router(router, logits.shape[-1])
     _check_rows(math.prod(logits.shape[:-1]) * router.top_k)
     if mask is not None:
         check_array("mask", mask, "boolean", logits.shape[:-1])
-        mask = mask.reshape(-1)
-    return RouteOperands(_flatten(logits), router, mask)
+    return RouteOperands(logits, router, mask)
 
 
 def layer_operands(
     x: Array, routing: Routing | RouteOperands, experts: Experts, expert_map: Array | None = None
 ) -> LayerOperands:
-    """Checks the arguments of `fused_experts` or `fused_moe` and flattens their tokens."""
+    """Checks the arguments of `fused_experts` or `fused_moe`."""
     check_type("experts", experts, Experts)
     _check_tokens("x", x, "floating")
     check_experts(experts, x)
@@ -137,7 +133,7 @@ def layer_operands(
         routing = route_operands(routing.logits, routing.router, routing.mask)
     else:
         routing = _checked_routing(routing, x)
-    return LayerOperands(_flatten(x), experts, routing, expert_map)
+    return LayerOperands(x, experts, routing, expert_map)
 
 
 def matmul_operands(
@@ -161,22 +157,6 @@ def matmul_operands(
     return MatmulOperands(lhs, rhs, groups, layout=layout, cumulative=cumulative)
 
 
-def _run_layer(
-    operands: LayerOperands, backend: str | None, tactic: Tactic | None, batch_invariant: bool
-) -> Array:
-    if _is_empty(operands.x, backend):
-        return jnp.zeros(operands.x.shape, operands.x.dtype)
-    return transforms.layer(
-        operands, backend=backend, tactic=tactic, batch_invariant=batch_invariant
-    )
-
-
-def _is_empty(tokens: Array, backend: str | None) -> bool:
-    """An empty call needs no backend, but a misspelt one is still an error."""
-    check_choice("backend", backend, (*BACKENDS, None))
-    return tokens.shape[0] == 0
-
-
 def _checked_routing(routing: Routing, x: Array) -> Routing:
     if not isinstance(routing, tuple) or len(routing) != 2:
         raise TypeError(
@@ -187,9 +167,11 @@ def _checked_routing(routing: Routing, x: Array) -> Routing:
     _check_tokens("routing.ids", ids, "integer", x)
     check_array("routing.weights", weights, "floating", ids.shape)
     if not 1 <= ids.shape[-1] <= MAX_TOP_K:
-        raise ValueError(f"routing must give 1 to {MAX_TOP_K} experts a token, got {ids.shape[-1]}.")
+        raise ValueError(
+            f"routing must give 1 to {MAX_TOP_K} experts a token, got {ids.shape[-1]}."
+        )
     _check_rows(math.prod(ids.shape))
-    return Routing(_flatten(weights), _flatten(ids))
+    return Routing(weights, ids)
 
 
 def _check_tokens(name: str, array: Array, kind: str, x: Array | None = None) -> None:
@@ -206,7 +188,3 @@ def _check_tokens(name: str, array: Array, kind: str, x: Array | None = None) ->
 def _check_rows(rows: int) -> None:
     if rows > MAX_ROWS:
         raise ValueError(f"tokens * top_k must be below 2^31, got {rows}. Split the batch.")
-
-
-def _flatten(array: Array) -> Array:
-    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

@@ -59,7 +59,7 @@ def backward(
     wanted: frozenset[str],
 ) -> Gradients:
     routing, plan = saved.routing
-    row_names = [name for name in ("x", "weights") if name in wanted]
+    row_names: list[str] = [name for name in ("x", "weights") if name in wanted]
     if "logits" in wanted:
         row_names.append("weights")
     parameters = {

@@ -1,0 +1,71 @@
+"""JAX's transformation rules, written once for every backend.
+
+A call goes through them in this order:
+
+    sharding.known      token shards that show while tracing; `shard_map`'s varying axes
+    batching.folding    `vmap` becomes one more token axis
+    gradient            `custom_vjp`, whose two passes each go through
+    sharding.deferred   token shards that only the compiler knows
+    passes              flatten the tokens and call the backend
+
+Operands may have any number of token axes here. Flattening them earlier would make XLA gather an
+array that is sharded along any but the first.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jmoe.backends import Tactic
+from jmoe.experts import in_out
+from jmoe.operands import LayerOperands, MatmulOperands, RouteOperands
+from jmoe.routing import Routing
+from jmoe.transforms import batching, gradient, sharding
+from jmoe.transforms.passes import Options
+from jmoe.transforms.trees import AnyOperands
+
+__all__ = ["layer", "matmul", "route"]
+
+
+def route(operands: RouteOperands, *, backend: str | None) -> Routing:
+    return _call(Options.capture(backend), operands)
+
+
+def layer(
+    operands: LayerOperands, *, backend: str | None, tactic: Tactic | None, batch_invariant: bool
+) -> Array:
+    return _call(Options.capture(backend, tactic, batch_invariant), operands)
+
+
+def matmul(operands: MatmulOperands, *, backend: str | None, tactic: Tactic | None) -> Array:
+    return _call(Options.capture(backend, tactic), operands)
+
+
+def _call(options: Options, operands: AnyOperands) -> Any:
+    sharding.check_concrete(operands)
+    return _transformed(options, operands)
+
+
+@jax.jit
+def _transformed(options: Options, operands: AnyOperands) -> Any:
+    if (empty := _empty_result(operands)) is not None:
+        return empty
+    plain = functools.partial(gradient.differentiable, options)
+    again = functools.partial(_transformed, options)
+    return sharding.known(functools.partial(batching.folding, plain, again), operands)
+
+
+def _empty_result(operands: AnyOperands) -> Any:
+    """The result of a call on no tokens, which no backend has to handle; None for other calls."""
+    match operands:
+        case LayerOperands(x=x) if not x.size:
+            return jnp.zeros_like(x)
+        case MatmulOperands(lhs=lhs) if not lhs.size:
+            return jnp.zeros_like(lhs, shape=(0, in_out(operands.rhs, operands.layout)[1]))
+        case RouteOperands(logits=logits) if not logits.size:
+            shape = (*logits.shape[:-1], operands.router.top_k)
+            return Routing(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))
+    return None

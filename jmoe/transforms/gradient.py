@@ -1,0 +1,122 @@
+"""The `custom_vjp` of every call. It computes only the gradients that are asked for."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_batching import sequential_vmap
+from jax.custom_derivatives import SymbolicZero
+
+from jmoe.operands import Gradients, Saved
+from jmoe.routing import Routing
+from jmoe.transforms import passes, sharding
+from jmoe.transforms.passes import Options, Pass
+from jmoe.transforms.trees import DIFFERENTIABLE, AnyOperands, map_named, named_leaves
+from jmoe.tuning import scope
+
+# Names for `jax.checkpoint` policies. docs/training.md promises them.
+PRE_ACTIVATION = "jmoe_pre_activation"
+ROUTING = "jmoe_routing"
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    chosen: Pass
+    wanted: frozenset[str]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def differentiable(options: Options, operands: AnyOperands) -> Any:
+    [forward] = passes.choose(options, operands, "forward")
+    return _forward(options, forward, operands, keep=False)[0]
+
+
+def _forward_rule(options: Options, primals: Any) -> tuple[Any, tuple | None]:
+    operands = jax.tree.map(lambda primal: primal.value, primals)
+    wanted = DIFFERENTIABLE & {name for name, primal in named_leaves(primals) if primal.perturbed}
+    if not wanted:
+        return differentiable(options, operands), None
+    forward, backward = passes.choose(options, operands, "forward", "backward")
+    result, saved = _forward(options, forward, operands, keep=True)
+    if saved is not None:
+        saved = Saved(
+            checkpoint_name(saved.pre_activation, PRE_ACTIVATION),
+            checkpoint_name(saved.routing, ROUTING),
+        )
+    return result, (_Request(backward, wanted), operands, saved)
+
+
+def _backward_rule(options: Options, residuals: tuple | None, cotangent: Any) -> tuple[Any]:
+    if isinstance(cotangent, Routing):
+        cotangent = cotangent.weights
+    if residuals is None or isinstance(cotangent, SymbolicZero):
+        return (None,)
+    request, operands, saved = residuals
+    gradients = _backward(options, request, operands, saved, cotangent)
+    # A (gate, up) pair has two arrays under one name.
+    remaining = {name: iter(jax.tree.leaves(gradients[name])) for name in request.wanted}
+    return (map_named(lambda name, _: next(remaining.get(name, iter([None]))), operands),)
+
+
+differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+
+
+def _forward(
+    options: Options, chosen: Pass, operands: AnyOperands, keep: bool
+) -> tuple[Any, Saved | None]:
+    def whole(operands: AnyOperands) -> dict[str, Any]:
+        result, saved = passes.forward(chosen, operands, keep)
+        return {"result": result, "saved": saved}
+
+    def shard(operands: AnyOperands) -> dict[str, Any]:
+        [forward] = passes.choose(_without_tuning(options), operands, "forward")
+        return {"result": passes.forward(forward, operands, keep=False)[0]}
+
+    outputs = _run(chosen, whole, shard, operands=operands)
+    return outputs["result"], outputs["saved"]
+
+
+def _backward(
+    options: Options, request: _Request, operands: AnyOperands, saved: Any, cotangent: Array
+) -> Gradients:
+    def whole(operands: AnyOperands, saved: Any, cotangent: Array) -> Gradients:
+        return passes.backward(request.chosen, operands, saved, cotangent, request.wanted)
+
+    def shard(operands: AnyOperands, saved: Any, cotangent: Array) -> Gradients:
+        # What is saved has the shapes of a whole call, and the compiler may split the two passes
+        # differently. So a shard saves nothing, and repeats its routing and first projection.
+        forward, backward = passes.choose(_without_tuning(options), operands, "forward", "backward")
+        _, saved = passes.forward(forward, operands, keep=True)
+        return passes.backward(backward, operands, saved, cotangent, request.wanted)
+
+    return _run(request.chosen, whole, shard, operands=operands, saved=saved, cotangent=cotangent)
+
+
+def _run(chosen: Pass, whole: Callable, shard: Callable, **inputs: Any) -> dict[str, Any]:
+    # A `vmap` that gets this far was applied to a gradient: each example needs its own pass.
+    @jax.custom_jvp
+    @sequential_vmap
+    def one_pass(inputs: dict[str, Any]) -> dict[str, Any]:
+        if chosen.backend == "interpret":  # Its callbacks cannot be partitioned.
+            return sharding.vary_like(inputs, whole(**inputs))
+        return sharding.vary_like(inputs, sharding.deferred(whole, shard, inputs))
+
+    one_pass.defjvp(_refuse_second_derivative)
+    with scope.cleared():
+        return one_pass(inputs)
+
+
+def _refuse_second_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "jmoe's calls have first derivatives only. For higher ones, differentiate jmoe.reference."
+    )
+
+
+def _without_tuning(options: Options) -> Options:
+    """Shards are traced in the middle of a compile, where nothing can be timed."""
+    return dataclasses.replace(options, tuning=options.tuning.without_tuner())

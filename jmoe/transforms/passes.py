@@ -1,0 +1,118 @@
+"""Choosing a backend and its tactics for a call, and running one pass."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+from jax import Array
+
+from jmoe import backends, device
+from jmoe.backends import BACKENDS, Tactic
+from jmoe.checks import check_choice
+from jmoe.device import Device
+from jmoe.operands import Gradients, RouteOperands, Saved
+from jmoe.problem import Problem
+from jmoe.transforms.trees import AnyOperands, flatten_tokens, token_shape, unflatten_tokens
+from jmoe.tuning import scope
+from jmoe.tuning.resolve import resolve
+
+Direction = Literal["forward", "backward"]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What the caller asked for, by argument or by an enclosing `with` block.
+
+    JAX may apply a rule long after those blocks have ended, and on another thread.
+    """
+
+    backend: str | None
+    forward: Tactic | None
+    backward: Tactic | None
+    batch_invariant: bool
+    device: Device
+    tuning: scope.Scope
+
+    @classmethod
+    def capture(
+        cls, backend: str | None, tactic: Tactic | None = None, batch_invariant: bool = False
+    ) -> "Options":
+        check_choice("backend", backend, (*BACKENDS, None))
+        tactics = tactic if isinstance(tactic, tuple) else (tactic, None)
+        if len(tactics) != 2 or not all(t is None or dataclasses.is_dataclass(t) for t in tactics):
+            raise TypeError(
+                "tactic must be a backend's tactic, such as jmoe.explain reports, or a "
+                f"(forward, backward) pair of them, got {tactic!r}."
+            )
+        forward, backward = tactics
+        return cls(
+            backend, forward, backward, bool(batch_invariant), device.current(), scope.current()
+        )
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with device.target(self.device), scope.entered(self.tuning):
+            yield
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """Everything static about one pass. Routing alone has neither problem nor tactic."""
+
+    backend: str
+    device: Device
+    problem: Problem | None = None
+    tactic: Tactic | None = None
+
+
+def choose(options: Options, operands: AnyOperands, *directions: Direction) -> list[Pass]:
+    """A pass for each direction, all on one backend, since it alone can read what it saves."""
+    if isinstance(operands, RouteOperands):
+        backend = backends.select_for_routing(options.backend, options.device)
+        return [Pass(backend.name, options.device) for _ in directions]
+    flat = jax.eval_shape(functools.partial(flatten_tokens, shape=token_shape(operands)), operands)
+    with options.restored():
+        problem = flat.problem(options.batch_invariant)
+        problems = [dataclasses.replace(problem, direction=direction) for direction in directions]
+        able = [backends.select(options.backend, problem) for problem in problems]
+        backend = able[0] if all(other is able[0] for other in able) else BACKENDS["xla"]
+        tactics = [resolve(p, backend, getattr(options, p.direction)).tactic for p in problems]
+    return [
+        Pass(backend.name, options.device, *pair) for pair in zip(problems, tactics, strict=True)
+    ]
+
+
+@functools.partial(jax.jit, static_argnames="keep")
+def forward(chosen: Pass, operands: AnyOperands, keep: bool) -> tuple[Any, Saved | None]:
+    backend, shape = BACKENDS[chosen.backend], token_shape(operands)
+    operands = flatten_tokens(operands, shape)
+    with device.target(chosen.device):
+        if isinstance(operands, RouteOperands):
+            result: Any = backend.route(operands)
+            saved = Saved(None, result) if keep else None  # type: ignore[arg-type]
+        else:
+            assert chosen.problem is not None
+            result, saved = backend.forward(operands, chosen.problem, chosen.tactic, keep)
+    return unflatten_tokens(result, shape), saved
+
+
+@functools.partial(jax.jit, static_argnames="wanted")
+def backward(
+    chosen: Pass, operands: AnyOperands, saved: Any, cotangent: Array, wanted: frozenset[str]
+) -> Gradients:
+    backend, shape = BACKENDS[chosen.backend], token_shape(operands)
+    operands, cotangent = flatten_tokens((operands, cotangent), shape)
+    with device.target(chosen.device):
+        if isinstance(operands, RouteOperands):
+            gradients = {"logits": backend.route_backward(operands, saved.routing, cotangent)}
+        else:
+            assert chosen.problem is not None
+            gradients = backend.backward(
+                operands, saved, cotangent, chosen.problem, chosen.tactic, wanted
+            )
+    return unflatten_tokens(gradients, shape)

@@ -1,0 +1,169 @@
+"""A call on sharded operands is split by token or refused. It never gathers them.
+
+Left alone, XLA would all-gather a kernel's operands and do all the work on every device. JAX has
+three kinds of mesh axis. A manual one (`shard_map`) has split the call already. An explicit one
+shows in an array's type. An automatic one is known only once XLA has propagated the shardings.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jmoe.transforms.trees import (
+    PER_TOKEN,
+    SAVED,
+    AnyOperands,
+    map_named,
+    named_leaves,
+    token_rank,
+)
+
+_REMEDY = (
+    "jmoe splits a call by token only, and gathers nothing unasked. Replicate the array first, or "
+    "do what sharded_experts is to do in a later version: call inside jax.shard_map, with an "
+    "expert_map and a psum where the experts are split."
+)
+
+
+def check_concrete(operands: AnyOperands) -> None:
+    """Refuses at once what `deferred` could refuse only while compiling."""
+    if any(map(_is_split, jax.tree.leaves(operands))):
+        rank = token_rank(operands)
+        for name, leaf in named_leaves(operands):
+            if _is_split(leaf):
+                _check_split(name, leaf.shape, leaf.sharding, rank)
+
+
+def known(function: Callable, operands: AnyOperands) -> Any:
+    """`function(operands)`, on each token shard that the operands' types show."""
+    types = jax.tree.map(jax.typeof, operands)
+    meshes = [t.sharding.mesh for t in jax.tree.leaves(types) if t.sharding.mesh.explicit_axes]
+    if not meshes:
+        # Casting here, outside the `custom_vjp`, is what sums a replicated weight's gradient.
+        return function(vary_like(operands, operands))
+    mesh, tokens = meshes[0], _token_spec(types, token_rank(operands))
+    specs = map_named(lambda name, _: tokens if name in PER_TOKEN else PartitionSpec(), operands)
+    operands = jax.tree.map(
+        lambda a, spec: jax.reshard(a, NamedSharding(mesh, spec)), operands, specs
+    )
+    return jax.shard_map(
+        lambda shard: known(function, shard),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=tokens,
+        axis_names=frozenset(mesh.explicit_axes),
+    )(operands)
+
+
+def vary_like(source: Any, tree: Any) -> Any:
+    """Marks all of `tree` as varying over each manual axis that any of `source` varies over."""
+    axes = frozenset().union(*map(_varying, jax.tree.leaves(source)))
+    missing = jax.tree.map(lambda leaf: axes - _varying(leaf), tree)
+    return jax.tree.map(
+        lambda a, new: lax.pcast(a, tuple(sorted(new)), to="varying") if new else a, tree, missing
+    )
+
+
+def deferred(whole: Callable, shard: Callable, inputs: dict[str, Any]) -> dict[str, Any]:
+    """`whole(**inputs)` on one device, and on several `shard(**inputs)` for each token shard.
+
+    Both return a dictionary. Of a shard's results, those that are not per token are summed.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes:
+        if open_axes := [axis for axis in mesh.auto_axes if mesh.shape[axis] > 1]:
+            raise ValueError(
+                f"This call is inside a shard_map that leaves the mesh axes {open_axes} to XLA, "
+                f"which may shard its operands. Add them to axis_names. {_REMEDY}"
+            )
+        return whole(**inputs)
+    rank = token_rank(inputs["operands"])
+
+    def partition(mesh: Any, inputs: tuple[dict[str, Any]], results: dict[str, Any]) -> tuple:
+        tokens = _token_spec(inputs[0]["operands"], rank)
+        axes = tuple(jax.tree.leaves(tuple(tokens)))
+
+        def place(name: str, array: Any) -> NamedSharding:
+            if name == SAVED:
+                return array.sharding
+            return NamedSharding(mesh, tokens if name in PER_TOKEN else PartitionSpec())
+
+        def run(inputs: dict[str, Any]) -> dict[str, Any]:
+            summed = map_named(
+                lambda name, a: a if name in PER_TOKEN else lax.psum(a, axes), shard(**inputs)
+            )
+            # No shard reads these, so XLA removes them.
+            unused = {key: jax.tree.map(_zero_shard, results[key]) for key in {SAVED} & {*results}}
+            return summed | unused
+
+        return mesh, run, map_named(place, results), map_named(place, inputs)
+
+    call = custom_partitioning(lambda inputs: whole(**inputs))
+    rule = _rule(inputs, jax.eval_shape(whole, **inputs), rank)
+    call.def_partition(partition, sharding_rule=rule)
+    return call(inputs)
+
+
+def _rule(inputs: Any, results: Any, rank: int) -> SdyShardingRule:
+    """Tells XLA that the token axes correspond, and that no others do."""
+    fresh = (f"other{i}" for i in itertools.count())
+
+    def mapping(name: str, array: Any) -> ArrayMapping:
+        shared = rank if name in PER_TOKEN else 0
+        return ArrayMapping(
+            *(f"token{i}" if i < shared else next(fresh) for i in range(array.ndim))
+        )
+
+    operand_mappings, result_mappings = (
+        tuple(itertools.starmap(mapping, named_leaves(tree))) for tree in (inputs, results)
+    )
+    return SdyShardingRule(operand_mappings, result_mappings)
+
+
+def _token_spec(operands: Any, rank: int) -> PartitionSpec:
+    """How the first sharded operand splits the tokens. Raises if one is split any other way."""
+    specs = []
+    for name, array in named_leaves(operands):
+        _check_split(name, array.shape, array.sharding, rank)
+        if name in PER_TOKEN:
+            specs.append(tuple(array.sharding.spec)[:rank])
+    return PartitionSpec(*next((spec for spec in specs if any(spec)), ()))
+
+
+def _check_split(name: str, shape: tuple[int, ...], sharding: Any, rank: int) -> None:
+    for axis, entry in enumerate(sharding.spec):
+        shards = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(entry))
+        if shards > 1 and (name not in PER_TOKEN or axis >= rank):
+            raise ValueError(
+                f"{name} is sharded along its axis {axis} ({sharding.spec}). {_REMEDY}"
+            )
+        if shape[axis] % shards:
+            # XLA would pad the last shard, and the padding would reach the weights' gradients.
+            raise ValueError(
+                f"{name} has {shape[axis]} tokens along axis {axis}, which {shards} devices cannot "
+                f"share evenly. Pad them and pass a mask. {_REMEDY}"
+            )
+
+
+def _is_split(leaf: Any) -> bool:
+    concrete = isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer)
+    return concrete and isinstance(leaf.sharding, NamedSharding) and not leaf.is_fully_replicated
+
+
+def _varying(array: Array) -> frozenset:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def _zero_shard(array: Any) -> Array:
+    return jnp.zeros(array.sharding.shard_shape(array.shape), array.dtype)
