@@ -1,0 +1,28 @@
+"""The name under which a problem's tactic is stored."""
+
+import dataclasses
+from typing import Any
+
+from jmoe.problem import Problem
+from jmoe.tuning.buckets import bucket_of
+
+
+def bucketed(problem: Problem) -> Problem:
+    """The problem that stands for every token count in this one's bucket."""
+    return dataclasses.replace(problem, tokens=bucket_of(problem.tokens))
+
+
+def key_of(problem: Problem, backend: str) -> dict[str, Any]:
+    """The key for tuning and for look-up alike: every field of `problem`, as plain JSON.
+
+    Fields that are None, False or 0 are left out. A field added to `Problem` with such a default
+    therefore leaves the keys in older tables as they were.
+    """
+    key = {"device": None, "backend": backend, **vars(bucketed(problem))}
+    key["device"] = problem.device.kind
+    key["activation"] = problem.activation and problem.activation.name
+    return {name: value for name, value in key.items() if value}
+
+
+def describe(key: dict[str, Any]) -> str:
+    return " ".join(name if value is True else f"{name}={value}" for name, value in key.items())

@@ -1,0 +1,94 @@
+"""The table file: its format, and reading and writing it safely. docs/tuning.md describes it."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+FORMAT = "jmoe-tactics"
+VERSION = 1
+MAX_BYTES = 64 * 2**20
+
+Record = dict[str, Any]  # One of a file's entries, with whatever fields it came with.
+
+
+def read(path: Path) -> list[Record]:
+    """The file's entries, or a ValueError that says what is wrong with it."""
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is larger than 64 MB, the limit for a table. Split it.")
+    if not data.strip():
+        raise ValueError(f"{path} is empty, so it is not a table. Delete it and tune again.")
+    try:
+        document = json.loads(data, parse_float=_number)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{path} is not valid JSON ({error}). Repair it, or move it away and tune again."
+        ) from None
+    return _entries(document, path)
+
+
+def _number(text: str) -> int | float:
+    """Some tools rewrite 128 as 128.0, which must not make another key or tactic."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+def _entries(document: Any, path: Path) -> list[Record]:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'{path} is not a jmoe table: it lacks "format": "{FORMAT}".')
+    version, entries = document.get("version"), document.get("entries")
+    if type(version) is not int or version < 1:
+        raise ValueError(f'{path}: "version" must be a positive integer, got {version!r}.')
+    if version > VERSION:
+        raise ValueError(
+            f"{path} has table format {version}, but this jmoe reads formats up to {VERSION}. "
+            "Upgrade jmoe, or tune into another file."
+        )
+    if not isinstance(entries, list):
+        raise ValueError(f'{path}: "entries" must be a list, got {type(entries).__name__}.')
+    for number, entry in enumerate(entries, 1):
+        for name in "key", "tactic":
+            if not isinstance(entry, dict) or not isinstance(entry.get(name), dict):
+                raise ValueError(f'{path}: entry {number} needs a "{name}" object.')
+    return entries
+
+
+def update(path: Path, merge: Callable[[list[Record]], Iterable[Record]]) -> None:
+    """Replaces the file's entries by `merge(entries)`. Readers see all of that or none of it."""
+    path = path.resolve()  # A link stays a link, and all names of a file share one lock.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+        exists = path.exists()
+        data = _serialize(merge(read(path) if exists and path.stat().st_size else []))
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"{path} would pass 64 MB, the limit for a table. Use another file.")
+        draft = path.with_name(f".{path.name}.draft")
+        try:
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if exists:
+                with contextlib.suppress(PermissionError):  # Some network mounts have no modes.
+                    shutil.copymode(path, draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _serialize(entries: Iterable[Record]) -> bytes:
+    """JSON with a line for each field of an entry, so that it reads and diffs well."""
+
+    def block(entry: Record) -> str:
+        lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in entry.items())
+        return "\n  {" + ",\n   ".join(lines) + "}"
+
+    body = ",".join(map(block, entries))
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [{body}\n]}}\n'.encode()
