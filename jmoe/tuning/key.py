@@ -26,3 +26,9 @@ def key_of(problem: Problem, backend: str) -> dict[str, Any]:
 
 def describe(key: dict[str, Any]) -> str:
     return " ".join(name if value is True else f"{name}={value}" for name, value in key.items())
+
+
+def label(problem: Problem) -> str:
+    """Names a call's operations, in profiles and in the jaxpr that `explain` reads."""
+    sizes = f"T{problem.tokens}_E{problem.experts}_D{problem.model}_F{problem.hidden}"
+    return f"jmoe_{problem.op}_{problem.direction}_{sizes}_K{problem.top_k}"

@@ -1,5 +1,7 @@
 """Which tactic a call gets."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import warnings
@@ -8,11 +10,15 @@ from typing import Literal
 
 from jmoe.backends import Backend, Tactic
 from jmoe.problem import Problem
-from jmoe.tuning import folders, scope, tactics
+from jmoe.tuning import folders, runner, scope, tactics
+from jmoe.tuning.buckets import buckets
 from jmoe.tuning.key import bucketed, describe, key_of
+from jmoe.tuning.search import Task, across, search
 from jmoe.tuning.table import Table, stored_tactic
 
 Source = Literal["explicit", "table", "shipped", "heuristic"]
+
+_ahead: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("ahead", default=())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +38,42 @@ def resolve(problem: Problem, backend: Backend, tactic: Tactic | None = None) ->
     else:
         choice = _explicit(problem, backend, tactic)
     if log := scope.current().log:
-        log.choices[choice] = None
+        log.choices[choice] = runner.current()
     return choice
 
 
 def is_tunable(problem: Problem, backend: str) -> bool:
     """No table may sway a batch-invariant call, and the interpreter's speed means nothing."""
     return not problem.batch_invariant and backend != "interpret"
+
+
+def served_by(table: Table, problem: Problem, backend: Backend) -> Tactic | None:
+    """The table's tactic for this problem, if it has one that is legal in this version."""
+    key = key_of(problem, backend.name)
+    if (fields := stored_tactic(table, key)) is None:
+        return None
+    try:
+        tactic = tactics.decode(backend.tactic_type(problem), fields)
+        reason = backend.unsupported(bucketed(problem), tactic)
+    except (ValueError, ArithmeticError) as error:  # A file may hold a tile of height 0.
+        reason = str(error)
+    if not reason:
+        return tactic
+    warnings.warn(
+        f"jmoe is passing over the tuned tactic for {describe(key)}: {reason}. Tune it again.",
+        stacklevel=2,
+    )
+    return None
+
+
+@contextlib.contextmanager
+def tuning_ahead(max_tokens: int) -> Iterator[None]:
+    """Makes `autotune` tune a layer's buckets together at its first miss, which fills the cores."""
+    token = _ahead.set(buckets(max_tokens))
+    try:
+        yield
+    finally:
+        _ahead.reset(token)
 
 
 def _explicit(problem: Problem, backend: Backend, tactic: Tactic) -> Choice:
@@ -54,23 +89,10 @@ def _explicit(problem: Problem, backend: Backend, tactic: Tactic) -> Choice:
 
 
 def _look_up(problem: Problem, backend: Backend) -> Choice | None:
-    if not is_tunable(problem, backend.name):
-        return None
-    key = key_of(problem, backend.name)
-    for table, source in _tables():
-        if (fields := stored_tactic(table, key)) is None:
-            continue
-        try:
-            tactic = tactics.decode(backend.tactic_type(problem), fields)
-            reason = backend.unsupported(bucketed(problem), tactic)
-        except (ValueError, ArithmeticError) as error:  # A file may hold a tile of height 0.
-            reason = str(error)
-        if not reason:
-            return Choice(problem, backend.name, tactic, source)
-        warnings.warn(
-            f"jmoe is passing over the tuned tactic for {describe(key)}: {reason}. Tune it again.",
-            stacklevel=2,
-        )
+    if is_tunable(problem, backend.name):
+        for table, source in _tables():
+            if tactic := served_by(table, problem, backend):
+                return Choice(problem, backend.name, tactic, source)
     return None
 
 
@@ -83,12 +105,32 @@ def _tables() -> Iterator[tuple[Table, Source]]:
 
 def _on_miss(problem: Problem, backend: Backend) -> Choice:
     current = scope.current()
-    if is_tunable(problem, backend.name) and current.strict and not current.log:
-        raise ValueError(
-            f"strict=True, but no table has a tactic for {describe(key_of(problem, backend.name))}."
-            " Tune this call, with max_tokens if its token count varies."
-        )
+    if is_tunable(problem, backend.name) and not current.log:
+        if current.tuner:
+            _tune(current.tuner, Task(bucketed(problem), backend, runner.current()))
+            if choice := _look_up(problem, backend):
+                return choice
+        elif current.strict:
+            raise ValueError(
+                "strict=True, but no table has a tactic for "
+                f"{describe(key_of(problem, backend.name))}. "
+                "Tune this call, with max_tokens if its token count varies."
+            )
     return Choice(problem, backend.name, _heuristic(bucketed(problem), backend), "heuristic")
+
+
+def _tune(tuner: scope.Tuner, task: Task) -> None:
+    if task in tuner.attempted:
+        return
+    if reason := task.runner.refusal(task.problem.device):
+        warnings.warn(f"jmoe is using its heuristic without tuning: {reason}.", stacklevel=2)
+        return
+    ahead = across(task, _ahead.get() if task.problem.op == "experts" else ())
+    tasks = {task, *(each for each in ahead if not _look_up(each.problem, each.backend))}
+    for entry in search(tasks - tuner.attempted):
+        if entry:
+            tuner.add(entry)
+    tuner.attempted |= tasks
 
 
 @functools.lru_cache(maxsize=1024)
