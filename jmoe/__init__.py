@@ -1,9 +1,14 @@
 """A Mixture-of-Experts layer for JAX, made of Pallas kernels for Hopper GPUs."""
 
+import importlib
+from types import ModuleType
+
 from jmoe import reference, tuning
 from jmoe.activations import SwiGLU
 from jmoe.api import fused_experts, fused_moe, grouped_matmul, route
+from jmoe.checkpoint import Layer, load_layer
 from jmoe.experts import Experts
+from jmoe.losses import balance_loss, expert_counts, z_loss
 from jmoe.routing import Router, Routing
 from jmoe.tuning.api import explain, tune
 from jmoe.tuning.resolve import Choice
@@ -13,18 +18,29 @@ from jmoe.tuning.table import Table
 __all__ = [
     "Choice",
     "Experts",
+    "Layer",
     "Router",
     "Routing",
     "SwiGLU",
     "Table",
     "autotune",
+    "balance_loss",
+    "expert_counts",
     "explain",
     "fused_experts",
     "fused_moe",
     "grouped_matmul",
+    "load_layer",
     "reference",
     "route",
     "tune",
     "tuning",
     "use_tactics",
+    "z_loss",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "nnx":  # Flax is optional, and slow to import.
+        return importlib.import_module("jmoe.nnx")
+    raise AttributeError(f"module 'jmoe' has no attribute {name!r}")

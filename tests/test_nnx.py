@@ -1,0 +1,107 @@
+import runpy
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jmoe
+from jmoe.cli.recording import relative_error
+
+X = np.random.default_rng(0).standard_normal((2, 9, 24), np.float32)
+BIASED = jmoe.Router(2, score="sigmoid", selection_bias=np.linspace(0, 0.5, 5))
+
+
+def make(router=BIASED, **options):
+    layer = jmoe.nnx.MoE(24, 40, 5, router, rngs=nnx.Rngs(0), **options)
+    # Biases start at zero, where leaving one out would not show.
+    noise = np.random.default_rng(1).standard_normal
+    params = nnx.state(layer, nnx.Param)
+    nnx.update(layer, jax.tree.map(lambda p: p + (0.05 * noise(p.shape)).astype(p.dtype), params))
+    return layer
+
+
+def oracle(layer, x, activation):
+    gate = "first" if layer.gated else None
+    weights = {name: getattr(layer, name)[...] for name in ("w1", "w2", "bias1", "bias2")}
+    experts = jmoe.Experts(**weights, activation=layer.activation, gate=gate)
+    y = jmoe.reference.fused_moe(x, x @ layer.router_weight[...], experts, BIASED)
+    return y + layer.shared_down(activation(layer.shared_up(x)))
+
+
+@pytest.mark.parametrize(
+    ("options", "activation"),
+    [
+        ({}, lambda pre: jax.nn.silu(pre[..., :80]) * pre[..., 80:]),
+        ({"gated": False, "activation": "relu2"}, lambda pre: jnp.maximum(pre, 0) ** 2),
+    ],
+)
+def test_output_and_gradients_equal_the_oracles(options, activation):
+    layer = make(shared_experts=2, use_bias=True, **options)
+
+    def run(function):
+        loss = nnx.grad(lambda layer: (((y := function(layer, X)) ** 2).sum(), y), has_aux=True)
+        with jax.default_matmul_precision("highest"):
+            return jax.tree.leaves(nnx.jit(loss)(layer))
+
+    actual, expected = run(jmoe.nnx.MoE.__call__), run(lambda *args: oracle(*args, activation))
+    assert len(actual) == 10  # Nine parameters, none of them the selection bias, and the output.
+    assert max(map(relative_error, actual, expected)) < 1e-5
+
+
+def test_every_weight_starts_with_unit_gain():
+    layer = jmoe.nnx.MoE(24, 40, 5, jmoe.Router(2), rngs=nnx.Rngs(0))
+    assert layer.w1[...].std() == pytest.approx(24**-0.5, rel=0.05)
+    assert layer.w2[...].std() == pytest.approx(40**-0.5, rel=0.05)
+
+
+def test_dtype_is_for_computing_and_param_dtype_for_keeping():
+    mixed = make(dtype=jnp.bfloat16, shared_experts=1, backend="xla")
+    assert mixed(X).dtype == jnp.bfloat16 and mixed.w1[...].dtype == jnp.float32
+    assert relative_error(mixed(X), make(shared_experts=1)(X)) < 1e-2
+    narrow = make(param_dtype=jnp.bfloat16)
+    assert narrow(X).dtype == jnp.float32 and narrow.w1[...].dtype == jnp.bfloat16
+    assert narrow.selection_bias[...].dtype == jnp.float32
+
+
+def test_masked_tokens_give_zero_and_poison_no_gradient():
+    layer, mask = make(shared_experts=1, use_bias=True), X[..., 0] > 0
+    x = np.where(mask[..., None], X, np.nan)
+    loss = nnx.grad(lambda layer: ((y := layer(x, mask=mask)).sum(), y), has_aux=True)
+    gradients, y = nnx.jit(loss)(layer)
+    assert relative_error(y, layer(X) * mask[..., None]) < 1e-5 and not y[~mask].any()
+    assert all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+
+
+def test_rebalancing_evens_the_load():
+    layer, x = make(), np.random.default_rng(2).standard_normal((200, 24), np.float32)
+
+    @nnx.jit
+    def step(layer):
+        _, routing = layer.route(x)
+        layer.rebalance(routing, rate=0.01)
+        return jmoe.expert_counts(routing, 5).max()
+
+    busiest = [step(layer) for _ in range(40)]
+    assert busiest[0] > 130 and busiest[-1] < 95  # The mean is 80.
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match=r"must be a jmoe\.Router"):
+        make(router=2)
+    with pytest.raises(ValueError, match="more than the 5 experts"):
+        make(jmoe.Router(6))
+    layer = make(jmoe.Router(2))
+    with pytest.raises(ValueError, match=r"\[\.\.\., 24\]"):
+        layer(X[..., :8])
+    with pytest.raises(ValueError, match="no selection bias"):
+        layer.rebalance(layer.route(X)[1])
+
+
+def test_without_flax_the_error_names_the_extra(monkeypatch):
+    path = jmoe.nnx.__file__
+    monkeypatch.setitem(sys.modules, "flax", None)
+    with pytest.raises(ImportError, match=r"jmoe\[flax\]"):
+        runpy.run_path(path)
