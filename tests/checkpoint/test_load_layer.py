@@ -1,0 +1,142 @@
+import dataclasses
+import json
+import shutil
+import sys
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import jmoe
+from jmoe.checkpoint import read_config
+from jmoe.cli.recording import relative_error
+from tests.checkpoint import tiny
+
+X = np.random.default_rng(0).standard_normal((2, 9, 128), np.float32)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    tiny.save(folder := tmp_path_factory.mktemp("granite"), torch.bfloat16)
+    return folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "granite")
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != ...}))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"max_shard_size": "1MB"}, {"save_original_format": False}],
+    ids=["one file", "sharded", "module names"],
+)
+def test_a_layer_equals_transformers_block(tmp_path, options):
+    block = tiny.save(tmp_path, **options).model.layers[1].block_sparse_moe
+    out = jax.jit(lambda layer, x: layer(x))(jmoe.load_layer(tmp_path, 1), X)
+    assert relative_error(out, block(torch.tensor(X)).detach().numpy()) < 1e-5
+
+
+def test_only_the_layers_own_shards_are_fetched_from_the_hub(tmp_path, monkeypatch):
+    tiny.save(snapshot := tmp_path / "abc123", max_shard_size="1MB")
+    fetched = {}
+
+    def download(repo, name, revision):
+        if not (snapshot / name).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(name)
+        fetched[name] = revision
+        return str(snapshot / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert read_config("owner/model").experts == 6
+    assert fetched == {"config.json": None}
+
+    jmoe.load_layer("owner/model", 2)
+    index = "model.safetensors.index.json"
+    shards = json.loads((snapshot / index).read_text())["weight_map"]
+    needed = {file for name, file in shards.items() if "layers.2.block_sparse_moe" in name}
+    assert needed < set(shards.values())
+    assert fetched == {"config.json": None} | dict.fromkeys([index, *needed], "abc123")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(original, folder, encoding):
+    config = json.loads((folder / "config.json").read_text())
+    text = json.dumps(dict(reversed(config.items())), indent="\t")
+    (folder / "config.json").write_text(text, encoding, newline="\r\n")
+    assert read_config(folder) == read_config(original)
+    assert read_config(folder).dtype == jmoe.load_layer(folder, 0).experts.w2.dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "llama"}, "model_type must be one of granitemoe, got 'llama'"),
+        ({"num_local_experts": ...}, "num_local_experts must be .* missing"),
+        ({"hidden_size": "128"}, "hidden_size must be a whole number"),
+        ({"num_experts_per_tok": 7}, "more than the 6 experts"),
+        ({"hidden_act": "mish"}, "hidden_act must be one of"),
+        ({"quantization_config": {"bits": 4}}, "is quantised"),
+        ({"intermediate_size": 64}, r"input_linear.* \(6, 384, 128\), but .* \(6, 128, 128\)"),
+        ({"num_hidden_layers": 3}, "has layers 0 to 2, got 3"),
+        ({"num_hidden_layers": 4}, "no tensor named model.layers.3"),
+    ],
+)
+def test_a_config_that_does_not_fit(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(ValueError, match=message):
+        jmoe.load_layer(folder, 3 if "num_hidden_layers" in changes else 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "keep", "message"),
+    [
+        ("config.json", None, "Found no config.json"),
+        ("config.json", 50, "not valid JSON"),
+        ("model.safetensors", None, "Only safetensors"),
+        ("model.safetensors", 100_000, "fetch it again"),
+    ],
+)
+def test_a_missing_or_cut_file(folder, name, keep, message):
+    if keep:
+        (folder / name).write_bytes((folder / name).read_bytes()[:keep])
+    else:
+        (folder / name).unlink()
+    with pytest.raises(ValueError, match=message):
+        jmoe.load_layer(folder, 0)
+
+
+def test_bad_arguments(original, monkeypatch):
+    with pytest.raises(ValueError, match="does not exist"):
+        jmoe.load_layer(str(original / "absent"), 0)
+    with pytest.raises(ValueError, match="is a file"):
+        jmoe.load_layer(original / "model.safetensors", 0)
+    with pytest.raises(TypeError, match="layer must be an integer"):
+        jmoe.load_layer(original, "0")
+    with pytest.raises(ValueError, match=r"\[\.\.\., 128\]"):
+        jmoe.load_layer(original, 0)(jnp.ones((2, 64), jnp.bfloat16))
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(ImportError, match=r"jmoe\[checkpoints\]"):
+        jmoe.load_layer(original, 0)
+
+
+def test_router_bias_shared_experts_and_mask(original):
+    layer = jax.tree.map(jnp.float32, jmoe.load_layer(original, 0))
+    shared = jax.tree.map(lambda w: w[:1], layer.experts)
+    layer = dataclasses.replace(layer, router_bias=jnp.arange(6.0), shared=shared)
+    mask = np.arange(9) < np.array([[9], [4]])
+
+    logits = X @ np.asarray(layer.router_weight).T + np.arange(6)
+    gate, up = np.split(X @ np.asarray(shared.w1[0]).T, 2, axis=-1)
+    expected = jmoe.reference.fused_moe(X, logits, layer.experts, layer.router)
+    expected += (gate / (1 + np.exp(-gate)) * up) @ np.asarray(shared.w2[0]).T
+    out = layer(np.where(mask[..., None], X, np.nan), mask=mask)
+    assert relative_error(out, expected * mask[..., None]) < 1e-5
