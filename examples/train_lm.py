@@ -1,0 +1,141 @@
+"""Train a small byte-level MoE language model on a text file, on a CPU or a GPU.
+
+python examples/train_lm.py [FILE]
+python examples/train_lm.py --backends xla pallas      # the same run twice, compared
+"""
+
+import argparse
+import codecs
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+
+import jmoe
+from jmoe.cli.common import positive
+from jmoe.nnx import MoE
+
+HEAD = 32
+WINDOW = 20  # Steps that one printed loss is the mean of.
+AGREEMENT = 0.02
+
+
+class Block(nnx.Module):
+    def __init__(self, args: argparse.Namespace, backend: str | None, rngs: nnx.Rngs) -> None:
+        width, common = args.width, {"dtype": jnp.dtype(args.dtype), "rngs": rngs}
+        self.attention_norm = nnx.RMSNorm(width, **common)
+        self.attention = nnx.MultiHeadAttention(width // HEAD, width, decode=False, **common)
+        self.moe_norm = nnx.RMSNorm(width, **common)
+        router = jmoe.Router(args.top_k)
+        self.moe = MoE(width, width, args.experts, router, backend=backend, **common)
+
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        """The next residual stream, and this block's auxiliary loss."""
+        x = x + self.attention(self.attention_norm(x), mask=nnx.make_causal_mask(x[..., 0]))
+        h = self.moe_norm(x)
+        logits, routing = self.moe.route(h)
+        balance = jmoe.balance_loss(logits, routing, self.moe.router)
+        return x + self.moe(h, routing=routing), 1e-2 * balance + 1e-3 * jmoe.z_loss(logits)
+
+
+class LanguageModel(nnx.Module):
+    def __init__(self, args: argparse.Namespace, backend: str | None, rngs: nnx.Rngs) -> None:
+        self.bytes = nnx.Embed(256, args.width, rngs=rngs)
+        self.positions = nnx.Embed(args.context, args.width, rngs=rngs)
+        self.blocks = nnx.List([Block(args, backend, rngs) for _ in range(args.layers)])
+        self.norm = nnx.RMSNorm(args.width, rngs=rngs)
+        self.head = nnx.Linear(args.width, 256, kernel_init=nnx.initializers.zeros, rngs=rngs)
+
+    def loss(self, text: Array) -> tuple[Array, Array]:
+        """What training lowers, and the part of it that is the next byte's cross-entropy."""
+        x, auxiliary = self.bytes(text[:, :-1]) + self.positions.embedding[...], jnp.zeros(())
+        for block in self.blocks:
+            x, extra = block(x)
+            auxiliary += extra
+        logits = self.head(self.norm(x))
+        entropy = optax.softmax_cross_entropy_with_integer_labels(logits, text[:, 1:]).mean()
+        return entropy + auxiliary, entropy
+
+
+@nnx.jit
+def train_step(model: LanguageModel, optimizer: nnx.Optimizer, text: Array) -> Array:
+    gradients, entropy = nnx.grad(LanguageModel.loss, has_aux=True)(model, text)
+    optimizer.update(model, gradients)
+    return entropy
+
+
+def train(data: np.ndarray, args: argparse.Namespace, backend: str | None) -> Iterator[float]:
+    """Yields the mean loss of each window. All backends get the same weights and batches."""
+    adamw = optax.adamw(optax.linear_schedule(1e-4, 2e-3, transition_steps=WINDOW))
+    update_rule = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+    # On a GPU, each of the many small initialisers would take longer to compile than to run.
+    with jax.default_device(jax.devices("cpu")[0]):
+        model = LanguageModel(args, backend, nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, update_rule, wrt=nnx.Param)
+    nnx.update((model, optimizer), jax.device_put(nnx.state((model, optimizer)), jax.devices()[0]))
+
+    samples = np.lib.stride_tricks.sliding_window_view(data, args.context + 1)
+    starts = np.random.default_rng(0).integers(len(samples), size=(args.steps, args.batch))
+    for window in np.split(starts, range(WINDOW, args.steps, WINDOW)):
+        losses = [train_step(model, optimizer, samples[rows].astype(np.int32)) for rows in window]
+        yield float(np.mean(jax.device_get(losses)))
+
+
+def read_bytes(path: Path | None, context: int) -> np.ndarray:
+    raw = "\n".join(topics.values()).encode() if path is None else path.read_bytes()
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raw = raw.decode("utf-16").encode()
+    raw = raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    if len(raw) <= context:
+        raise ValueError(f"the text has {len(raw)} bytes, but needs more than --context={context}")
+    return np.frombuffer(raw, np.uint8)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("text", type=Path, nargs="?", help="default: the reference manual that ships with Python")
+    add("--backends", nargs="+", default=[None], choices=("pallas", "interpret", "xla"))
+    add("--dtype", default="bfloat16", choices=("bfloat16", "float32"))
+    sizes = {"steps": 200, "batch": 16, "context": 64, "layers": 2, "width": 128, "experts": 8}
+    for name, default in (sizes | {"top-k": 2}).items():
+        add(f"--{name}", type=positive, default=default, help=f"default: {default}")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 1 if a loss is not finite, or a backend's curve strays from the first one's."""
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if args.width % HEAD:
+        parser.error(f"--width must be a multiple of {HEAD}, got {args.width}")
+    curves = np.zeros((len(args.backends), -(-args.steps // WINDOW)))
+    try:
+        data = read_bytes(args.text, args.context)
+        for curve, backend in zip(curves, args.backends, strict=True):
+            start = time.perf_counter()
+            print(f"{backend or 'default'} backend on {jax.devices()[0].device_kind}")
+            for window, loss in enumerate(train(data, args, backend)):
+                step, seconds = min(args.steps, (window + 1) * WINDOW), time.perf_counter() - start
+                print(f"step {step:5}  loss {loss:.4f}  {seconds:6.1f} s", flush=True)
+                curve[window] = loss
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    gap = np.abs(curves / curves[0] - 1).max()
+    if len(curves) > 1:
+        print(f"The curves differ by at most {gap:.2%}; {AGREEMENT:.0%} is allowed.")
+    return 0 if gap < AGREEMENT else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
