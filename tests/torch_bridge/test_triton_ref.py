@@ -1,0 +1,151 @@
+"""What the Triton reference does beyond agreeing with the oracle: see test_triton_parity.py."""
+
+import enum
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from hypothesis import given
+from hypothesis import strategies as st
+from triton.backends.compiler import GPUTarget
+
+from torch_bridge import triton_ref
+from torch_bridge.triton_ref import configs, kernels, layer
+
+TILES = {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 16, "BLOCK_SIZE_K": 16, "GROUP_SIZE_M": 3}
+
+
+@pytest.fixture
+def arguments():
+    torch.manual_seed(0)
+    return {
+        "hidden_states": torch.randn(5, 24),
+        "w1": torch.randn(4, 80, 24) / 5,
+        "w2": torch.randn(4, 24, 40) / 6,
+        "topk_weights": torch.rand(5, 2),
+        "topk_ids": torch.randint(4, (5, 2)),
+    }
+
+
+@pytest.fixture
+def config_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
+    return tmp_path / "E=4,N=40,device_name=CPU,dtype=float32.json"
+
+
+def test_it_imports_no_jax():
+    code = "import sys; from torch_bridge import triton_ref; sys.exit('jax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=70))
+def test_alignment_puts_each_pair_in_one_block_of_its_expert(experts):
+    block_pairs, block_experts = layer.align(torch.tensor(experts), 5, 16)
+    dealt = [
+        (expert, pair)
+        for expert, pairs in zip(block_experts.tolist(), block_pairs.tolist(), strict=True)
+        for pair in pairs
+        if expert < 5 and pair >= 0
+    ]
+    assert dealt == sorted((expert, pair) for pair, expert in enumerate(experts) if expert < 5)
+
+
+def test_no_tokens(arguments):
+    empty = {name: arguments[name][:0] for name in ("hidden_states", "topk_weights", "topk_ids")}
+    assert triton_ref.fused_experts(**arguments | empty).shape == (0, 24)
+
+
+def test_ids_never_narrow_into_range_and_their_weights_are_not_read(arguments):
+    ids = torch.tensor([[2**32 + 1, -(2**32)]] * 5)
+    dead = {"topk_ids": ids, "topk_weights": torch.full((5, 2), torch.nan)}
+    assert not triton_ref.fused_experts(**arguments | dead).any()
+
+
+def test_strides_id_dtypes_and_enums_change_nothing(arguments):
+    strided = {name: tensor.mT.contiguous().mT for name, tensor in arguments.items()}
+    strided["topk_ids"] = strided["topk_ids"].to(torch.uint32)
+    activation = enum.Enum("MoEActivation", {"GELU": "gelu"}).GELU
+    actual = triton_ref.fused_experts(**strided, activation=activation)
+    assert torch.equal(actual, triton_ref.fused_experts(**arguments, activation="gelu"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"activation": "situ"}, "activation must be one of"),
+        ({"activation": "silu_no_mul"}, r"w1 must have shape \(4, 40, 24\)"),
+        ({"w2": torch.zeros(4, 40, 24)}, "w2 must have shape"),
+        ({"hidden_states": torch.zeros(1, 5, 24)}, r"hidden_states \[T, D\]"),
+        ({"hidden_states": torch.zeros(5, 24).half()}, "must share one dtype"),
+        ({"topk_ids": torch.zeros(5, 2)}, "must hold integers"),
+        ({"topk_weights": torch.zeros(5, 2, device="meta")}, "on cpu, but topk_weights is on meta"),
+        ({"global_num_experts": 8}, "Pass an expert_map"),
+        ({"quant_config": SimpleNamespace(w1_bias=None, use_fp8_w8a8=True)}, "no use_fp8_w8a8"),
+        ({"quant_config": {"w1_bias": None}}, "got a dict"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        triton_ref.fused_experts(**arguments | change)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_nearest_tuned_config_is_used(arguments, config_file, encoding):
+    expected = triton_ref.fused_experts(**arguments)
+    table = {"triton_version": "3.6.0", "1": TILES | {"GROUP_SIZE_M": 1}, "8": TILES}
+    config_file.write_text(json.dumps(table, indent=2), encoding, newline="\r\n")
+    down = {"64": TILES | {"BLOCK_SIZE_M": 16, "SPLIT_K": 1}}
+    config_file.with_stem(f"{config_file.stem}_down").write_text(json.dumps(down))
+
+    up_config, down_config = configs.find(arguments["w2"], 5)
+    assert up_config.items() >= TILES.items()
+    assert down_config["BLOCK_SIZE_M"] == 16
+    assert configs.find(arguments["w2"], 4)[0]["GROUP_SIZE_M"] == 1
+    assert (triton_ref.fused_experts(**arguments) - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "Expecting value"),
+        ("[]", "a list"),
+        ("{}", "no entries"),
+        ('{"1": {"BLOCK_SIZE_M": 16}}', "lacks one of"),
+        (json.dumps({"1": TILES | {"BLOCK_SIZE_N": 48}}), "BLOCK_SIZE_N for 1 is 48"),
+    ],
+)
+def test_a_broken_config_file_is_named(arguments, config_file, text, message):
+    config_file.write_text(text)
+    with pytest.raises(ValueError, match=f"float32.json should map.*{message}"):
+        triton_ref.fused_experts(**arguments)
+
+
+def test_the_launched_kernels_compile_for_hopper(arguments, monkeypatch):
+    """The interpreter accepts code that the compiler refuses."""
+    names = {torch.float16: "*fp16", torch.float32: "*fp32", torch.int64: "*i64"}
+    machine_code = []
+
+    def compile_instead(kernel, grid, *args, **options):
+        function, signature, constants = kernel.compiled, {}, {}
+        values = dict(zip(function.arg_names, args, strict=False)) | options
+        for parameter in function.params:
+            name, value = parameter.name, values[parameter.name]
+            if parameter.is_constexpr or value is None:
+                signature[name], constants[name] = "constexpr", value
+            else:
+                signature[name] = names[value.dtype] if torch.is_tensor(value) else "i32"
+        source = triton.compiler.ASTSource(function, signature, constants)
+        machine_code.append(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"])
+
+    monkeypatch.setattr(kernels.Kernel, "__call__", compile_instead)
+    halves = {name: arguments[name].half() for name in ("hidden_states", "w1", "w2")}
+    biases = SimpleNamespace(w1_bias=None, w2_bias=torch.zeros(4, 24).half())
+    triton_ref.fused_experts(
+        **arguments | halves, apply_router_weight_on_input=True, quant_config=biases
+    )
+    assert len(machine_code) == 5 and all(machine_code)
