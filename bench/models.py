@@ -1,0 +1,54 @@
+"""The layer shapes and routings that can be benchmarked."""
+
+import re
+from typing import NamedTuple
+
+
+class Model(NamedTuple):
+    """The sizes of one SwiGLU layer."""
+
+    name: str
+    experts: int
+    top_k: int
+    width: int
+    expert_width: int
+
+
+STANDARD = (
+    Model("granite", 32, 8, 1024, 512),
+    Model("qwen3", 128, 8, 2048, 768),
+    Model("olmoe", 64, 8, 2048, 1024),
+    Model("gpt-oss", 32, 4, 2880, 2880),
+    Model("deepseek-tp8", 256, 8, 7168, 256),
+    Model("mixtral", 8, 2, 4096, 14336),
+)
+# Kept out of the shipped tables, to show what the heuristic does on shapes it was not fitted to.
+HELD_OUT = (
+    Model("deepseek-v2-lite", 64, 6, 2048, 1408),
+    Model("qwen3-next", 512, 10, 2048, 512),
+    Model("phi-3.5-moe", 16, 2, 4096, 6400),
+)
+NAMES: dict[str, tuple[Model, ...]] = {
+    "standard": STANDARD,
+    "held-out": HELD_OUT,
+    **{model.name: (model,) for model in STANDARD + HELD_OUT},
+}
+TOKENS = (1, 16, 128, 1024, 8192)
+
+# The busiest expert's load as a multiple of the mean. No expert can get more than every token.
+SKEWS = {"uniform": None, "skew-8x": 8.0, "skew-all": float("inf")}
+
+
+def find_models(name: str) -> tuple[Model, ...]:
+    """The models that a name, a set's name or sizes spelled ExKxDxF stand for."""
+    if name in NAMES:
+        return NAMES[name]
+    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){3}", name):
+        raise ValueError(
+            f"unknown model {name!r}: expected one of {', '.join(NAMES)}, "
+            "or sizes as ExKxDxF, such as 64x6x2048x1408"
+        )
+    model = Model(name, *map(int, name.split("x")))
+    if model.top_k > model.experts:
+        raise ValueError(f"{name} picks {model.top_k} of {model.experts} experts: K must be <= E")
+    return (model,)

@@ -1,0 +1,124 @@
+"""Pack a peer from its wheels, so that it runs beside this project's torch on an offline host.
+
+Give the archive to `python -m bench --pack`. It holds other projects' code: keep it out of git.
+"""
+
+import argparse
+import ast
+import site
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+REQUIREMENTS = {
+    "vllm": ("vllm==0.35.0",),
+    "sonic": (
+        "sonic-moe==0.1.2.post1",
+        "quack-kernels==0.3.11",
+        "nvidia-cutlass-dsl==4.4.2",
+        "nvidia-cutlass-dsl-libs-base==4.4.2",
+        "apache-tvm-ffi==0.1.9",
+        "torch-c-dlpack-ext==0.1.5",
+        "cuda-python==13.0.3",
+    ),
+}
+PLATFORMS = ("manylinux_2_17_x86_64", "manylinux_2_24_x86_64", "manylinux_2_28_x86_64")
+
+VLLM_FOLDER = PurePosixPath("vllm/model_executor/layers/fused_moe")
+VLLM_OPS = "vllm/_moe_C_stable_libtorch.abi3.so"
+VLLM_FUNCTIONS = (
+    "write_zeros_to_output",
+    "fused_moe_kernel",
+    "invoke_fused_moe_triton_kernel",
+    "get_default_config",
+)
+# What the rest of vLLM tells those functions about a bf16 layer on Hopper.
+VLLM_STAND_INS = """\
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+class envs:
+    VLLM_BATCH_INVARIANT = False
+
+class current_platform:
+    is_cuda = staticmethod(lambda: True)
+    is_rocm = staticmethod(lambda: False)
+    is_device_capability_family = staticmethod(lambda family: family == 90)
+
+def resolve_moe_use_td():
+    return False
+
+def warn_if_moe_use_td_ineffective(*args, **kwargs):
+    pass
+"""
+
+
+def download(peer: str, folder: Path) -> list[Path]:
+    options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--dest={folder}"]
+    options += [f"--platform={platform}" for platform in PLATFORMS]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", *options, *REQUIREMENTS[peer]], check=True
+    )
+    return sorted(folder.glob("*.whl"))
+
+
+def trim_vllm(wheel: zipfile.ZipFile, tree: Path) -> None:
+    """Keep the Triton kernel, the CUDA routing ops and Hopper's configs, as package `vllm_moe`."""
+    configs = tree / "vllm_moe" / "configs"
+    configs.mkdir(parents=True)
+    module = ast.parse(wheel.read(str(VLLM_FOLDER / "fused_moe.py")))
+    functions = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
+    kept = [ast.unparse(functions[name]) for name in VLLM_FUNCTIONS]
+    configs.with_name("__init__.py").write_text("\n\n".join([VLLM_STAND_INS, *kept]) + "\n")
+    configs.with_name("ops.so").write_bytes(wheel.read(VLLM_OPS))
+    for path in map(PurePosixPath, wheel.namelist()):
+        if path.parent == VLLM_FOLDER / "configs" and ("H100" in path.name or "H200" in path.name):
+            (configs / path.name).write_bytes(wheel.read(str(path)))
+
+
+def build(peer: str, wheels: Sequence[Path], archive: Path) -> None:
+    with tempfile.TemporaryDirectory() as tree:
+        for path in wheels:
+            with zipfile.ZipFile(path) as wheel:
+                if peer == "vllm":
+                    trim_vllm(wheel, Path(tree))
+                else:
+                    wheel.extractall(tree)
+        with tarfile.open(archive, "w:xz") as tar:
+            tar.add(tree, arcname=".")
+
+
+def activate(archive: Path, scratch: Path) -> None:
+    """Unpack an archive under `scratch`, and make its packages importable."""
+    if not archive.is_file() or not tarfile.is_tarfile(archive):
+        raise ValueError(f"expected an archive from `python -m bench.pack`, got {archive}")
+    folder = tempfile.mkdtemp(dir=scratch)
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="data")
+    site.addsitedir(folder)  # Unlike sys.path, this follows the CuTe DSL's .pth file.
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.pack", description=__doc__)
+    parser.add_argument("peer", choices=REQUIREMENTS)
+    parser.add_argument("folder", type=Path, nargs="?", default=".packs", help="default: .packs")
+    args = parser.parse_args(argv)
+    archive = args.folder / f"{args.peer}.tar.xz"
+    try:
+        args.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as wheels:
+            build(args.peer, download(args.peer, Path(wheels)), archive)
+    except (OSError, subprocess.CalledProcessError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    print(archive)
+
+
+if __name__ == "__main__":
+    main()

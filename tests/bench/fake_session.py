@@ -1,0 +1,67 @@
+"""A session with no GPU, whose sides misbehave as their names say."""
+
+import os
+import time
+
+from bench.floor import Limits
+
+
+class Tuning:
+    def __init__(self, token_counts, train, table):
+        self.journal = table
+
+    def tune(self, models):
+        self.journal.write_text("tune\n")
+        raise MemoryError("which must not end the run")
+
+
+class Session:
+    def __init__(self, model, tokens, train, table):
+        self.tokens, self.journal = tokens, table
+        self.captured, self.spoilt = [], False
+
+    def _step(self, step, side=""):
+        self.ping()
+        with self.journal.open("a") as journal:
+            print(step, file=journal)
+        print("noise from a library", flush=True)
+        fault, _, when = side.partition("-in-")
+        if when == step and self.tokens == 1:
+            self.spoilt = fault == "faults"
+            if fault == "exits":
+                os._exit(3)
+            time.sleep(600 if fault == "hangs" else 0)
+            raise RuntimeError(f"{side} broke")
+
+    def ping(self):
+        if self.spoilt:
+            raise RuntimeError("illegal memory access")
+
+    def describe_card(self):
+        return "a card", Limits(1e6, 1e9), {"jax": "0"}
+
+    def compile(self, side):
+        self._step("compile", side)
+        return 1.5
+
+    def choices(self):
+        return [{"backend": "pallas", "tactic": "tiles", "source": "table"}]
+
+    def load(self, routing):
+        self.release()
+        return {"touched": 2, "busiest": 1}
+
+    def capture(self, side):
+        self._step("capture", side)
+        self.captured.append(side)
+        return {"error": 0.003, "peak_bytes": 2**20}
+
+    def race(self):
+        self._step("race")
+        return {side: {"slow": 90.0, "fast": 10.0 * len(side)} for side in self.captured}
+
+    def profile(self, side, variant):
+        return [{"name": f"{variant}_kernel", "start_us": 0, "us": 7}]
+
+    def release(self):
+        self.captured = []

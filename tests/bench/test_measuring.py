@@ -1,0 +1,132 @@
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import jax
+import pytest
+import torch
+
+import jmoe
+from bench import pack, timing, workloads
+from bench.checks import check
+from bench.floor import Limits, floor_us
+from bench.models import STANDARD, Model
+from bench.session import step
+from bench.sides import SIDES
+from bench.tactics import trace_cell
+from jmoe.tuning.key import key_of
+
+MODEL = Model("small", 32, 2, 64, 48)
+
+
+def test_the_expected_results_are_the_oracles():
+    [case] = workloads.make_cases(MODEL, 40, train=True, count=1, device="cpu")
+
+    def half_squared_norm(x, logits, w1, w2):
+        experts = jmoe.Experts(w1, w2, layout="out_in")
+        out = jmoe.reference.fused_moe(x, logits, experts, jmoe.Router(MODEL.top_k))
+        return (out**2).sum() / 2, out
+
+    names = ("x", "logits", "w1", "w2")
+    inputs = [getattr(case, name).detach().float().numpy() for name in names]
+    gradients, out = jax.jit(jax.grad(half_squared_norm, (0, 1, 2, 3), has_aux=True))(*inputs)
+    oracle = {"out": out} | {f"d{name}": it for name, it in zip(names, gradients, strict=True)}
+    oracle = {name: torch.tensor(jax.device_get(array)) for name, array in oracle.items()}
+    assert check(SIDES["jmoe"], workloads.expected(case, MODEL.top_k), oracle) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("routing", "least", "most"), [("uniform", 1, 2), ("skew-8x", 7.8, 8.2), ("skew-all", 16, 16)]
+)
+def test_the_busiest_experts_load(routing, least, most):
+    cases = workloads.make_cases(MODEL, 1024, routing, device="cpu")
+    assert least <= workloads.routing_statistics(cases, MODEL.top_k)["busiest"] <= most
+    assert cases[0].w1.data_ptr() != cases[1].w1.data_ptr()
+
+
+@pytest.mark.parametrize("name", ["out", "dw1"])
+@pytest.mark.parametrize("factor", [0, 1.03, torch.nan])
+def test_a_wrong_result_is_refused(name, factor):
+    expected = {"out": torch.ones(8, 4), "dw1": torch.ones(3)}
+    with pytest.raises(ArithmeticError, match=f"{name} is wrong"):
+        check(SIDES["jmoe"], expected | {name: expected[name] * factor}, expected)
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_the_problems_that_are_tuned_are_those_that_are_timed(train):
+    [case] = workloads.make_cases(MODEL, 40, train=train, count=1, device="cpu")
+    [layer] = SIDES["jmoe"].variants(MODEL, 40).values()
+    timed = [key_of(choice.problem, choice.backend) for choice in jmoe.explain(step, layer, case)]
+    tuned = [
+        key_of(c.problem, c.backend) for c in jmoe.explain(lambda: trace_cell(MODEL, 40, train))
+    ]
+    assert tuned == timed and len(timed) == 1 + train
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_the_grouped_mm_baseline(train, monkeypatch):
+    histc = torch.histc  # On the CPU it takes only floats.
+    monkeypatch.setattr(torch, "histc", lambda ids, **bins: histc(ids.float(), **bins))
+    [case] = workloads.make_cases(MODEL, 40, train=train, count=1, device="cpu")
+    [layer] = SIDES["grouped_mm"].variants(MODEL, 40).values()
+    assert check(SIDES["grouped_mm"], step(layer, case), workloads.expected(case, 2)) < 1e-2
+
+
+def test_the_floor():
+    limits, qwen3 = Limits(3.2e6, 790e6), STANDARD[1]
+    assert floor_us(qwen3, 1, 8, limits, train=False) == pytest.approx(23.6, abs=0.05)
+    assert floor_us(qwen3, 8192, 128, limits, train=False) == pytest.approx(783, abs=0.5)
+    assert floor_us(qwen3, 8192, 128, limits, train=True) == pytest.approx(3 * 783, abs=1.5)
+
+
+def test_a_card_that_slows_down_favours_no_side():
+    replayed = []
+
+    class Graph:
+        calls = 2
+
+        def __init__(self, us):
+            self.us = us
+
+        def replay(self):
+            replayed.append(self.us)
+            return self.calls * self.us * (1 + len(replayed) / 100)
+
+    times = timing.race({"a": {"good": Graph(100), "bad": Graph(200)}, "b": {"only": Graph(150)}})
+    assert times["b"]["only"] / times["a"]["good"] == pytest.approx(1.5, rel=0.01)
+    assert replayed.count(200) < replayed.count(100) == replayed.count(150)
+
+
+def test_a_pack_keeps_only_what_the_benchmark_calls(tmp_path, monkeypatch):
+    source = "import absent\n" + "".join(
+        f"def {name}(): return 7\n" for name in pack.VLLM_FUNCTIONS
+    )
+    with zipfile.ZipFile(tmp_path / "vllm.whl", "w") as wheel:
+        wheel.writestr(f"{pack.VLLM_FOLDER}/fused_moe.py", source)
+        wheel.writestr(pack.VLLM_OPS, "machine code")
+        for card in "H200", "A100":
+            wheel.writestr(f"{pack.VLLM_FOLDER}/configs/{card}.json", "{}")
+    pack.build("vllm", [tmp_path / "vllm.whl"], tmp_path / "vllm.tar.xz")
+    monkeypatch.setattr(sys, "path", [])
+    pack.activate(tmp_path / "vllm.tar.xz", tmp_path)
+    package = Path(sys.path[0], "vllm_moe")
+    monkeypatch.undo()
+
+    files = {path.name for path in package.rglob("*.*")}
+    assert files == {"__init__.py", "ops.so", "H200.json"}
+    exec((package / "__init__.py").read_text(), module := {})
+    assert module["get_default_config"]() == 7
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [[], ["--train"]], ids=["forward", "train"])
+def test_a_whole_run(tmp_path, mode):
+    options = ["--models=8x2x256x128", "--tokens=64", "--peers=grouped_mm", "--profile"]
+    command = [sys.executable, "-m", "bench", *options, *mode, "--json", tmp_path / "run.json"]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    [cell] = json.loads((tmp_path / "run.json").read_text())["cells"]
+    for side in "jmoe", "grouped_mm":
+        assert cell["sides"][side]["us"] > cell["floor_us"] > 0
+        assert cell["sides"][side]["kernels"]
