@@ -1,1 +1,49 @@
-"""jmoe for PyTorch."""
+"""jmoe's kernels as PyTorch ops. JAX is imported at the first call, not with the package."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from torch_bridge.layers import grouped_mm
+from torch_bridge.transformers import register_transformers
+from torch_bridge.vllm import (
+    fused_experts,
+    fused_moe,
+    fused_topk,
+    fused_topk_bias,
+    grouped_topk,
+    moe_align_block_size,
+)
+
+if TYPE_CHECKING:
+    from torch_bridge import triton_ref
+    from torch_bridge.ahead import warmup
+    from torch_bridge.dlpack import to_jax, to_torch
+
+__all__ = [
+    "fused_experts",
+    "fused_moe",
+    "fused_topk",
+    "fused_topk_bias",
+    "grouped_mm",
+    "grouped_topk",
+    "moe_align_block_size",
+    "register_transformers",
+    "to_jax",
+    "to_torch",
+    "triton_ref",
+    "warmup",
+]
+
+# By default JAX takes three quarters of the GPU at its first allocation, and starves torch.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+_LAZY = {"to_jax": "dlpack", "to_torch": "dlpack", "warmup": "ahead"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "triton_ref":
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,6 +13,7 @@ import jax
 import torch
 from torch import Tensor
 
+from jmoe.device import Device
 from torch_bridge import mosaic
 from torch_bridge.lowering import ALIGNMENT, Schedule, Spec, lower
 
@@ -22,6 +23,16 @@ def dense(tensor: Tensor, alignment: int = ALIGNMENT) -> Tensor:
     if tensor.is_contiguous() and not tensor.data_ptr() % alignment:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def device_of(device: torch.device) -> Device:
+    """A torch device as jmoe describes it, without asking JAX, which may not see it."""
+    if device.type == "cpu":
+        return Device("cpu", "cpu")
+    if device.type != "cuda" or torch.version.hip:
+        raise ValueError(f"Expected tensors on a CPU or an NVIDIA GPU, got {device}. Move them.")
+    card = torch.cuda.get_device_properties(device)
+    return Device("cuda", card.name, f"{card.major}.{card.minor}", card.multi_processor_count)
 
 
 def current_stream(device: int) -> int:
@@ -37,10 +48,7 @@ class Program:
         self._context = mosaic.context_of(device.index)
         self._compiling = [mosaic.compile_kernel(m, device.index) for m, _ in schedule.launches]
         self._steps: list[tuple[mosaic.Kernel, Callable[..., bytes], Callable[..., Any]]] = []
-        self._outputs = [
-            (buffer, getattr(torch, spec.dtype))
-            for spec, buffer in zip(schedule.outputs, schedule.output_buffers, strict=True)
-        ]
+        self._dtypes = [getattr(torch, spec.dtype) for spec in schedule.outputs]
         self.shapes = [spec.shape for spec in schedule.outputs]
 
     def wait(self) -> None:
@@ -59,13 +67,11 @@ class Program:
         if not self._steps:
             self.wait()
         device, schedule = self.device, self.schedule
-        buffers, outputs = list(tensors), []
-        for (buffer, dtype), shape in zip(self._outputs, shapes, strict=True):
-            if buffer < len(buffers):
-                outputs.append(_view(buffers[buffer], dtype, shape))
-            else:
-                buffers.append(torch.empty(shape, dtype=dtype, device=device))
-                outputs.append(buffers[-1])
+        outputs = [
+            torch.empty(shape, dtype=dtype, device=device)
+            for shape, dtype in zip(shapes, self._dtypes, strict=True)
+        ]
+        buffers = [*tensors, *outputs]
         addresses = [buffer.data_ptr() for buffer in buffers]
         if schedule.scratch_bytes:
             # Freed on return: the allocator reuses it only for later work on this stream.
@@ -76,11 +82,14 @@ class Program:
         with self._context:
             for kernel, pack, select in self._steps:
                 kernel(stream, pack(*select(addresses)))
+        for source, destination in schedule.copies:
+            _copy_bytes(buffers[source], buffers[destination])
         return outputs
 
 
-def _view(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    return tensor.view(-1).view(dtype).view(shape)
+def _copy_bytes(source: Tensor, destination: Tensor) -> None:
+    source, destination = (t.detach().view(-1).view(torch.uint8) for t in (source, destination))
+    destination[: len(source)].copy_(source[: len(destination)])
 
 
 class Function:

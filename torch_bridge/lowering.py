@@ -12,6 +12,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import passmanager
 
 ALIGNMENT = 256  # Bytes. Mosaic GPU promises this of every pointer to LLVM.
+_WIDE = ("int64", "uint64", "float64", "complex128")
 
 
 class Spec(NamedTuple):
@@ -35,23 +36,23 @@ class Launch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Launches over numbered buffers: the inputs, then the new outputs, then the intermediates.
+    """Launches over numbered buffers: the inputs, then the outputs, then the intermediates.
 
-    Outputs are numbered in order of first appearance. One that names an earlier buffer is a view
-    of it. Intermediates lie at `scratch_offsets` in one allocation.
+    Intermediates lie at `scratch_offsets` in one allocation. An output that repeats an input or an
+    earlier output is copied after the launches, so that no two tensors share memory.
     """
 
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
-    output_buffers: tuple[int, ...]
     scratch_offsets: tuple[int, ...]
     scratch_bytes: int
     launches: tuple[Launch, ...]
+    copies: tuple[tuple[int, int], ...]  # (source, destination)
 
 
 def precision_for(specs: Sequence[Spec]) -> Any:
     """The context in which JAX keeps these dtypes; by default it narrows 64 bits silently."""
-    return jax.enable_x64(any(np.dtype(spec.dtype).itemsize == 8 for spec in specs))
+    return jax.enable_x64(any(spec.dtype in _WIDE for spec in specs))
 
 
 def lower(function: Callable[..., Sequence[jax.Array]], inputs: Sequence[Spec]) -> Schedule:
@@ -95,21 +96,18 @@ def _schedule(block: Any, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -
             module = op.attributes["mhlo.backend_config"]["module"].value_bytes
             kernels.append((module, owners([*op.operands, *op.results])))
 
-    results = owners(returned.operands)
-    visible = dict.fromkeys([*block.arguments, *results])
+    visible = [*block.arguments, *owners(returned.operands)]
     used = dict.fromkeys(value for _, values in kernels for value in values)
     scratch = [value for value in used if value not in visible]
-    number = {value: index for index, value in enumerate([*visible, *scratch])}
+    number = [*visible, *scratch].index
     *offsets, total = itertools.accumulate(map(_aligned_bytes, scratch), initial=0)
     return Schedule(
         inputs=inputs,
         outputs=outputs,
-        output_buffers=tuple(number[value] for value in results),
         scratch_offsets=tuple(offsets),
         scratch_bytes=total,
-        launches=tuple(
-            Launch(module, tuple(number[value] for value in values)) for module, values in kernels
-        ),
+        launches=tuple(Launch(module, tuple(map(number, values))) for module, values in kernels),
+        copies=tuple((number(v), index) for index, v in enumerate(visible) if number(v) != index),
     )
 
 

@@ -113,7 +113,7 @@ context_of = functools.cache(Context)
 # Kernels are never unloaded: a captured graph may outlive everything else that refers to them.
 _kernels: dict[tuple[bytes, int], Future[Kernel]] = {}
 _lock = threading.Lock()
-_pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1), thread_name_prefix="jmoe-compile")
+workers = ThreadPoolExecutor(min(16, os.cpu_count() or 1), thread_name_prefix="jmoe-compile")
 
 
 def compile_kernel(module: bytes, device: int) -> Future[Kernel]:
@@ -121,5 +121,5 @@ def compile_kernel(module: bytes, device: int) -> Future[Kernel]:
     with _lock:
         known = _kernels.get((module, device))
         if known is None or (known.done() and known.exception()):
-            known = _kernels[module, device] = _pool.submit(_compiler(), module, device)
+            known = _kernels[module, device] = workers.submit(_compiler(), module, device)
         return known

@@ -1,0 +1,116 @@
+"""What each op computes, as traced JAX functions.
+
+A `Call` holds an op's arguments by name, with arrays in place of tensors, and `live_tokens`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace as Call
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jmoe import api, backends, device
+from jmoe.activations import ActivationSpec, SwiGLU
+from jmoe.experts import Experts
+from jmoe.operands import Gradients, LayerOperands, MatmulOperands, RouteOperands
+from jmoe.routing import Router, Routing
+from jmoe.transforms import passes
+from jmoe.transforms.passes import Direction, Options, Pass
+from torch_bridge import align
+
+
+@dataclasses.dataclass(frozen=True)
+class Computation:
+    operands: Callable[[Call], Any]  # Checks the call, and arranges it for a backend.
+    saves: bool = True  # Whether the backward pass needs more than the operands.
+    overruns: bool = False  # Whether the kernels write results for the whole bucket.
+
+    def choose(self, call: Call, operands: Any, directions: Sequence[Direction]) -> list[Pass]:
+        """The backend and tactics, on the targeted device and under the current scope."""
+        invariant = getattr(call, "batch_invariant", False)
+        return passes.choose(Options.capture(call.backend, None, invariant), operands, *directions)
+
+    def forward(self, call: Call, chosen: Pass, keep: bool) -> tuple[list[Array], Any]:
+        """The results, and with `keep` a pytree for `backward`."""
+        results, saved = passes.forward(chosen, self.operands(call), keep)
+        return jax.tree.leaves(results), saved
+
+    def backward(
+        self, call: Call, chosen: Pass, saved: Any, cotangent: Array, wanted: frozenset[str]
+    ) -> Gradients:
+        return passes.backward(chosen, self.operands(call), saved, cotangent, wanted)
+
+
+class _Alignment(Computation):
+    def choose(self, call: Call, operands: Any, directions: Sequence[Direction]) -> list[Pass]:
+        card = device.current()
+        return [Pass(backends.select_for_routing(call.backend, card).name, card)]
+
+    def forward(self, call: Call, chosen: Pass, keep: bool) -> tuple[list[Array], Any]:
+        return list(align.align_blocks(call, chosen.backend)), None
+
+
+def _layer(call: Call, routing: Routing | RouteOperands) -> LayerOperands:
+    experts = Experts(
+        call.w1,
+        call.w2,
+        bias1=call.bias1,
+        bias2=call.bias2,
+        activation=_activation(call),
+        gate=call.gate,
+        layout=call.layout,
+        weight_on_input=call.weight_on_input,
+    )
+    operands = api.layer_operands(call.x, routing, experts, call.expert_map)
+    return operands._replace(live_tokens=call.live_tokens)
+
+
+def _fused_experts(call: Call) -> LayerOperands:
+    return _layer(call, Routing(call.weights, call.ids))
+
+
+def _fused_moe(call: Call) -> LayerOperands:
+    return _layer(
+        call, RouteOperands(call.logits, Router(call.top_k, renormalize=call.renormalize))
+    )
+
+
+def _grouped_matmul(call: Call) -> MatmulOperands:
+    operands = api.matmul_operands(call.lhs, call.rhs, call.ends, call.layout, cumulative=True)
+    return dataclasses.replace(operands, live_tokens=call.live_tokens)
+
+
+def _route(call: Call) -> RouteOperands:
+    router = Router(**{f.name: getattr(call, f.name) for f in dataclasses.fields(Router)})
+    return api.route_operands(call.logits, router, call.mask)._replace(live_tokens=call.live_tokens)
+
+
+COMPUTATIONS = {
+    "fused_experts": Computation(_fused_experts),
+    "fused_moe": Computation(_fused_moe),
+    "grouped_matmul": Computation(_grouped_matmul, saves=False),
+    "route": Computation(_route),
+    "align_blocks": _Alignment(align.check, overruns=True),
+}
+
+
+def _activation(call: Call) -> ActivationSpec:
+    if call.activation == "swiglu":
+        return SwiGLU(call.alpha, call.beta, call.limit)
+    if (call.alpha, call.beta) != (1, 0):
+        raise ValueError(f'alpha and beta belong to "swiglu", not to {call.activation!r}.')
+    if call.activation == "swiglu_step":
+        if call.limit is None or not call.limit > 0:
+            raise ValueError(f'"swiglu_step" needs a positive limit, got {call.limit}.')
+        return functools.partial(_swiglu_step, call.limit)
+    if call.limit is not None:
+        raise ValueError(f'Only "swiglu" and "swiglu_step" take a limit, not {call.activation!r}.')
+    return str(call.activation)
+
+
+def _swiglu_step(limit: float, gate: Array, up: Array) -> Array:
+    return jnp.minimum(gate * lax.logistic(gate), limit) * jnp.clip(up, -limit, limit)

@@ -1,0 +1,160 @@
+"""Registers a computation with torch's dispatcher, autograd and compiler.
+
+Each one becomes a public op and up to three that it is made of:
+
+    jmoe::name            picks one of the next two
+    jmoe::_name           the results; has no Python autograd layer, which decoding cannot afford
+    jmoe::_name_saving    the results, then the residuals for the backward pass
+    jmoe::_name_backward  the gradients that were asked for
+"""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_LIBRARY = torch.library.Library("jmoe", "DEF")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """An op takes tensors, some of them optional, and then options that it is compiled for."""
+
+    name: str
+    tensors: tuple[str, ...]
+    options: tuple[str, ...]
+    differentiable: frozenset[str]
+    fake: Callable[..., Any]  # Makes uninitialised results. Only the first takes a gradient.
+    result_count: int
+
+    def results(self, *args: Any) -> list[Tensor]:
+        results = self.fake(*args)
+        return [results] if self.result_count == 1 else list(results)
+
+
+@functools.cache
+def _runtime() -> Any:
+    """Imported at the first call, so that importing the package does not import JAX."""
+    return importlib.import_module("torch_bridge.runtime")
+
+
+def operation(*differentiable: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Declares an op by its fake implementation, and returns a function of all its arguments."""
+
+    def declare(fake: Callable[..., Any]) -> Callable[..., Any]:
+        schema = torch.library.infer_schema(fake, mutates_args=())
+        # The dispatcher drops arguments that equal their defaults, so only the public op has any.
+        parameters, returns = re.sub(r"=[^,)]+", "", schema).split(" -> ")
+        declared = [parameter.split() for parameter in parameters[1:-1].split(", ")]
+        op = Op(
+            name=fake.__name__,
+            tensors=tuple(name for kind, name in declared if kind.startswith("Tensor")),
+            options=tuple(name for kind, name in declared if not kind.startswith("Tensor")),
+            differentiable=frozenset(differentiable),
+            fake=fake,
+            result_count=returns.count("Tensor"),
+        )
+        call = _define_forward(op, f"{parameters} -> {returns}")
+        if differentiable:
+            call = _with_autograd(op, call, _define_saving(op, parameters))
+        defaults = tuple(p.default for p in inspect.signature(fake).parameters.values())
+        _LIBRARY.define(op.name + schema, tags=torch.Tag.pt2_compliant_tag)
+        _LIBRARY.impl(
+            op.name, lambda *args: call(*args, *defaults[len(args) :]), "CompositeImplicitAutograd"
+        )
+        return call
+
+    return declare
+
+
+def _define_forward(op: Op, schema: str) -> Callable[..., Any]:
+    @torch._disable_dynamo  # Unlike the public decorator, it imports the compiler only if called.
+    def forward(*args: Any) -> Tensor | tuple[Tensor, ...]:
+        results = _runtime().forward(op, args)
+        return results[0] if op.result_count == 1 else tuple(results)
+
+    name = _LIBRARY.define(f"_{op.name}{schema}", tags=torch.Tag.pt2_compliant_tag)
+    _LIBRARY.impl(name, forward, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"jmoe::{name}", op.fake, lib=_LIBRARY)
+    return getattr(torch.ops.jmoe, name).default  # type: ignore[no-any-return]
+
+
+def _with_autograd(
+    op: Op, forward: Callable[..., Any], saving: Callable[..., list[Tensor]]
+) -> Callable[..., Any]:
+    tensor_count, result_count = len(op.tensors), op.result_count
+
+    def call(*args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(op, args[:tensor_count])
+        if torch.is_grad_enabled():
+            for tensor in args[:tensor_count]:
+                if tensor is not None and tensor.requires_grad:
+                    results = saving(*args)
+                    return results[0] if result_count == 1 else tuple(results[:result_count])
+        return forward(*args)
+
+    return call
+
+
+def _refuse_tangents(op: Op, tensors: tuple[Tensor | None, ...]) -> None:
+    """Torch would drop them without a word."""
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise RuntimeError(f"jmoe::{op.name} has no forward-mode derivative. Use reverse mode.")
+
+
+def _define_saving(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
+    count = len(op.tensors)
+    backward_op = _define_backward(op, parameters)
+
+    def fake(*args: Any) -> list[Tensor]:
+        return [*op.results(*args), *_runtime().fake_residuals(op, args)]
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)  # Or each residual would be given a tensor of zeros.
+        ctx.save_for_backward(*inputs[:count], *output[op.result_count :])
+        ctx.options = inputs[count:]
+
+    def backward(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        wanted = [
+            needed and name in op.differentiable and cotangents[0] is not None
+            for name, needed in zip(op.tensors, ctx.needs_input_grad, strict=False)
+        ]
+        found, saved = [], ctx.saved_tensors
+        if any(wanted):
+            found = backward_op(cotangents[0], saved[count:], wanted, *saved[:count], *ctx.options)
+        gradients = iter(found)
+        return (*(next(gradients) if w else None for w in wanted), *[None] * len(op.options))
+
+    saving = torch.library.custom_op(
+        f"jmoe::_{op.name}_saving",
+        lambda *args: _runtime().forward(op, args, keep=True),
+        mutates_args=(),
+        schema=f"{parameters} -> Tensor[]",
+    )
+    saving.register_fake(fake)
+    saving.register_autograd(backward, setup_context=save)
+    return getattr(torch.ops.jmoe, f"_{op.name}_saving").default  # type: ignore[no-any-return]
+
+
+def _define_backward(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
+    def run(cotangent: Tensor, residuals: list[Tensor], wanted: list[bool], *args: Any) -> Any:
+        names = tuple(name for name, want in zip(op.tensors, wanted, strict=True) if want)
+        return _runtime().backward(op, args, cotangent, residuals, names)
+
+    def fake(cotangent: Tensor, residuals: list[Tensor], wanted: list[bool], *args: Any) -> Any:
+        return [t.new_empty(t.shape) for t, want in zip(args, wanted, strict=False) if want]
+
+    schema = f"(Tensor cotangent, Tensor[] residuals, bool[] wanted, {parameters[1:]} -> Tensor[]"
+    name = f"jmoe::_{op.name}_backward"
+    backward = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+    backward.register_fake(fake)
+    return backward

@@ -1,0 +1,105 @@
+"""The ops under `torch.ops.jmoe`, each declared by the shapes of its results.
+
+They mean what the JAX functions of the same names mean, for one token axis. `activation` is one of
+jmoe's names, "swiglu" for `SwiGLU(alpha, beta, limit)`, or "swiglu_step", which clamps the gate
+after the SiLU.
+"""
+
+import torch
+from torch import Tensor
+
+from torch_bridge.library import operation
+
+
+@operation("x", "w1", "w2", "weights", "bias1", "bias2")
+def fused_experts(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    layout: str = "out_in",
+    gate: str | None = "first",
+    activation: str = "silu",
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    limit: float | None = None,
+    weight_on_input: bool = False,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@operation("x", "w1", "w2", "logits", "bias1", "bias2")
+def fused_moe(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    logits: Tensor,
+    bias1: Tensor | None,
+    bias2: Tensor | None,
+    expert_map: Tensor | None,
+    top_k: int,
+    renormalize: bool = True,
+    layout: str = "out_in",
+    gate: str | None = "first",
+    activation: str = "silu",
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    limit: float | None = None,
+    weight_on_input: bool = False,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@operation("logits")
+def route(
+    logits: Tensor,
+    selection_bias: Tensor | None,
+    mask: Tensor | None,
+    top_k: int,
+    renormalize: bool = True,
+    score: str = "softmax",
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    shape = logits.shape[0], top_k
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+@operation("lhs", "rhs")
+def grouped_matmul(
+    lhs: Tensor, rhs: Tensor, ends: Tensor, layout: str = "in_out", backend: str | None = None
+) -> Tensor:
+    return lhs.new_empty(lhs.shape[0], rhs.shape[2 if layout == "in_out" else 1])
+
+
+@operation()
+def align_blocks(
+    ids: Tensor,
+    expert_map: Tensor | None,
+    block: int,
+    experts: int,
+    whole_blocks: bool = False,
+    drop_foreign: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The pairs sorted into blocks, each block's expert, the length in use, and the live pairs."""
+    pairs = ids.numel()
+    length = pairs + experts * (block - 1)
+    if whole_blocks:
+        length = (length + block - 1) // block * block
+    length = torch.sym_min(length, pairs * block)
+    sorted_pairs, block_experts, used, live_pairs = (
+        ids.new_empty(shape, dtype=torch.int32)
+        for shape in ((length,), ((length + block - 1) // block,), (1,), (pairs, 1))
+    )
+    return sorted_pairs, block_experts, used, live_pairs

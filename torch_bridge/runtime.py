@@ -1,0 +1,144 @@
+"""What an op does at each call: find its bucket, ask it for an executable, and run that.
+
+Decoding makes thousands of calls a second, so whatever depends only on shapes is cached.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jmoe.tuning import bucket_of
+from jmoe.tuning import scope as scopes
+from jmoe.tuning.scope import Scope
+from torch_bridge import ahead
+from torch_bridge.bucket import PER_TOKEN, Bucket, Signature, bucket_for
+from torch_bridge.computations import COMPUTATIONS
+from torch_bridge.executables import capturing
+from torch_bridge.library import Op
+from torch_bridge.lowering import Spec
+
+_WEIGHTS = {"w1": "x", "w2": "x", "rhs": "lhs"}  # Each has the dtype of the rows it multiplies.
+
+_Metadata = tuple[Sequence[int], torch.dtype, torch.device] | None
+
+
+class _Site(NamedTuple):
+    """An op at an exact token count."""
+
+    bucket: Bucket
+    tokens: int
+    results: list[Tensor]  # On the meta device.
+    shapes: list[tuple[int, ...]]
+
+
+def forward(op: Op, args: Sequence[Any], keep: bool = False) -> list[Tensor]:
+    """The op's results, and with `keep` its residuals after them."""
+    (bucket, tokens, results, shapes), tensors = _locate(op, args)
+    if not tokens:
+        return [torch.zeros_like(result, device=tensors[0].device) for result in results]
+    # Activation checkpointing repeats a forward pass on autograd's thread, which has no scope.
+    if torch._C._current_graph_task_id() == -1:
+        bucket.scope = scopes.current()
+    scope = _safe_scope(bucket)
+    executable = bucket.forward(scope, keep)
+    if ahead.warming:
+        ahead.note(bucket.signature, tokens, keep, lambda other: other.forward(scope, keep))
+    return executable.run(tensors, tokens, shapes)
+
+
+def backward(
+    op: Op, args: Sequence[Any], cotangent: Tensor, residuals: list[Tensor], wanted: tuple[str, ...]
+) -> list[Tensor]:
+    (bucket, tokens, results, _), tensors = _locate(op, args)
+    sources = [args[op.tensors.index(name)] for name in wanted]
+    if not tokens:
+        return [source.new_zeros(source.shape) for source in sources]
+    extras, device = [cotangent, *residuals], bucket.signature.device
+    expected = [Spec.of(results[0]), *bucket.residuals]
+    if list(map(Spec.of, extras)) != expected or any(t.device != device for t in extras):
+        raise ValueError(
+            f"The cotangent and residuals of {op.name} must be {expected} on {device}, got "
+            f"{[(Spec.of(tensor), tensor.device) for tensor in extras]}."
+        )
+    scope = _safe_scope(bucket)
+    executable = bucket.backward(scope, wanted)
+    if ahead.warming:
+        ahead.note(bucket.signature, tokens, wanted, lambda other: other.backward(scope, wanted))
+    return executable.run([*tensors, *extras], tokens, [source.shape for source in sources])
+
+
+def fake_residuals(op: Op, args: Sequence[Any]) -> list[Tensor]:
+    """Their shapes are the bucket's, so a symbolic token count gains guards that fix its bucket."""
+    first = args[0]
+    if not COMPUTATIONS[op.name].saves or first.device.type == "meta" or first.shape[0] == 0:
+        return []
+    tokens = 1
+    while first.shape[0] > tokens:
+        tokens = bucket_of(tokens + 1)
+
+    def describe(name: str, tensor: Tensor) -> _Metadata:
+        shape = list(tensor.shape)
+        if name in PER_TOKEN and shape and shape[0] == first.shape[0]:
+            shape[0] = tokens
+        return tuple(map(int, shape)), tensor.dtype, tensor.device
+
+    metadata = [t if t is None else describe(n, t) for n, t in zip(op.tensors, args, strict=False)]
+    options = tuple(int(o) if isinstance(o, torch.SymInt) else o for o in args[len(op.tensors) :])
+    residuals = bucket_for(_signature(op, options, metadata)).residuals
+    return [first.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in residuals]
+
+
+def _safe_scope(bucket: Bucket) -> Scope:
+    """The bucket's scope, less its tuner where nothing may be timed."""
+    scope = bucket.scope
+    if scope.tuner is None:
+        return scope
+    in_backward = torch._C._current_graph_task_id() != -1
+    return scope.without_tuner() if in_backward or capturing(bucket.signature.device) else scope
+
+
+def _locate(op: Op, args: Sequence[Any]) -> tuple[_Site, list[Tensor]]:
+    count = len(op.tensors)
+    metadata = [None if t is None else (t.shape, t.dtype, t.device) for t in args[:count]]
+    return _site(op, args[count:], *metadata), [t for t in args[:count] if t is not None]
+
+
+@functools.lru_cache(maxsize=8192)
+def _site(op: Op, options: tuple[Any, ...], *metadata: _Metadata) -> _Site:
+    signature = _signature(op, options, metadata)
+    bucket = bucket_for(signature.with_tokens(bucket_of(signature.tokens)))
+    tensors = [m and torch.empty(m[0], dtype=m[1], device="meta") for m in metadata]
+    results = op.results(*tensors, *options)
+    return _Site(bucket, signature.tokens, results, [tuple(result.shape) for result in results])
+
+
+def _signature(op: Op, options: tuple[Any, ...], metadata: Sequence[_Metadata]) -> Signature:
+    """Makes the checks that jmoe cannot, or would word for JAX."""
+    given = {name: m for name, m in zip(op.tensors, metadata, strict=True) if m is not None}
+    first, (first_shape, _, device) = next(iter(given.items()))
+    for name, (shape, dtype, own_device) in given.items():
+        if own_device != device:
+            raise ValueError(
+                f"{first} is on {device} but {name} is on {own_device}. Move them to one device."
+            )
+        if name in PER_TOKEN and len(shape) != (axes := 1 if name == "mask" else 2):
+            raise ValueError(
+                f"{name} must have {axes} axes, tokens first, got shape {tuple(shape)}. Reshape it."
+            )
+        if name in PER_TOKEN and shape[0] != first_shape[0]:
+            raise ValueError(
+                f"{first} has {first_shape[0]} tokens but {name} has {shape[0]}; they must agree."
+            )
+        if name in _WEIGHTS and dtype != given[_WEIGHTS[name]][1]:
+            raise TypeError(
+                f"{first} is {given[first][1]} but {name} is {dtype}, and they must agree. "
+                "Cast one with .to(), or call under torch.autocast."
+            )
+    specs = tuple(
+        (name, Spec(tuple(shape), str(dtype).removeprefix("torch.")))
+        for name, (shape, dtype, _) in given.items()
+    )
+    return Signature(op, options, specs, device)

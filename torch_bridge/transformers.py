@@ -1,0 +1,127 @@
+"""jmoe as an `experts_implementation` of Hugging Face transformers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_bridge import ops
+from torch_bridge.layers import Activation, grouped_mm, prepare
+
+# By exact class, since a subclass may compute anything.
+_ACT_FNS = {
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.activation.SiLU": "silu",
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+    "transformers.activations.ReLUSquaredActivation": "relu2",
+    "transformers.activations.SiLUActivation": "silu",
+}
+
+
+def register_transformers() -> None:
+    """Makes `experts_implementation="jmoe"` available to transformers' models."""
+    try:
+        from transformers.integrations.moe import ExpertsInterface
+    except ImportError as error:
+        raise ImportError(
+            'register_transformers needs transformers: pip install "transformers>=5.17".'
+        ) from error
+    ExpertsInterface.register("jmoe", experts_forward)
+
+
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """An experts module's forward pass. An id past the last expert adds nothing."""
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    w1, w2 = getattr(module, first), module.down_proj
+    biases = (
+        (getattr(module, f"{first}_bias"), module.down_proj_bias)
+        if module.has_bias
+        else (None, None)
+    )
+    layout, x, (w1, w2) = prepare(
+        "in_out" if module.is_transposed else "out_in", hidden_states, w1, w2
+    )
+    x = x.to(w1.dtype)
+    if (activation := recognise(module)) is not None:
+        options = layout, *activation, False, False, None
+        y = ops.fused_experts(x, w1, w2, top_k_weights, top_k_index, *biases, None, *options)
+    else:
+        matrices = (w1, w2) if layout == "in_out" else (w1.mT, w2.mT)
+        between = module._apply_gate if module.has_gate else module.act_fn
+        y = _unfused(x, top_k_index, top_k_weights, matrices, biases, between)
+    return y.to(hidden_states.dtype)
+
+
+def recognise(module: Any) -> Activation | None:
+    """What the module does between its projections, if that is code of transformers' own."""
+    if not module.has_gate:
+        name = _act_fn(module)
+        return None if name is None else Activation(None, name)
+    method = module._apply_gate
+    function = getattr(method, "__func__", None)
+    if function is None or method.__self__ is not module or hasattr(function, "__wrapped__"):
+        return None
+    if not function.__module__.startswith("transformers."):
+        return None
+    owner = function.__qualname__.removesuffix("._apply_gate")
+    if owner == "_default_apply_gate":
+        name = _act_fn(module)
+        return None if name is None else Activation("first", name)
+    if owner == "GptOssExperts":
+        return Activation("interleaved", "swiglu", module.alpha, 1.0, module.limit)
+    if owner == "OpenAIPrivacyFilterExperts":
+        return Activation("first", "swiglu", module.alpha, 1.0, module.limit)
+    if owner == "MiniMaxM3VLExperts":
+        return Activation("first", "swiglu", module.swiglu_alpha, 1.0, module.swiglu_limit)
+    if owner in ("Glm5NextTextExperts", "HYV4Experts"):
+        return Activation("first", "swiglu", limit=module.swiglu_limit)
+    if owner == "DeepseekV4Experts" and _act_fn(module) == "silu":
+        return Activation("first", "swiglu", limit=module.limit)
+    return None
+
+
+def _act_fn(module: Any) -> str | None:
+    act_fn = module.act_fn
+    if act_fn is nn.functional.silu:
+        return "silu"
+    if not isinstance(act_fn, nn.Module):
+        return None
+    if act_fn._forward_hooks or act_fn._forward_pre_hooks or "forward" in act_fn.__dict__:
+        return None
+    return _ACT_FNS.get(f"{type(act_fn).__module__}.{type(act_fn).__qualname__}")
+
+
+def _unfused(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    matrices: tuple[Tensor, Tensor],
+    biases: tuple[Tensor | None, Tensor | None],
+    between: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Two grouped matmuls around a function that runs as it is."""
+    count, (tokens, top_k) = len(matrices[0]), ids.shape
+    ids = ids.long()
+    kept = (ids >= 0) & (ids < count)
+    experts, pairs = torch.where(kept, ids, count).flatten().sort(stable=True)
+    ends = torch.searchsorted(
+        experts, torch.arange(count, device=x.device), right=True, out_int32=True
+    )
+    live = (experts < count)[:, None]
+
+    def project(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        rows = grouped_mm(rows.to(matrix.dtype), matrix, ends)
+        if bias is None:
+            return rows
+        biased = rows + bias.float()[experts.clamp(max=count - 1)]
+        return torch.where(live, biased, 0).to(rows.dtype)
+
+    hidden = between(project(x[pairs // top_k], matrices[0], biases[0]))
+    rows = project(hidden, matrices[1], biases[1])
+    by_token = torch.empty_like(rows).index_copy(0, pairs, rows).view(tokens, top_k, x.shape[1])
+    return (by_token.float() * torch.where(kept, weights, 0).float()[:, :, None]).sum(1)
