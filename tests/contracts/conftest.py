@@ -1,0 +1,16 @@
+"""One suite for every backend. A test names the fixture for the backends that it can afford."""
+
+import pytest
+
+PALLAS = pytest.param("pallas", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["xla", "interpret", PALLAS])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["xla", PALLAS])
+def compiled_backend(request):
+    """For large, repeated or minor cases: the interpreter takes seconds for each call."""
+    return request.param
