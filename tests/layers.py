@@ -118,7 +118,7 @@ def train(case, backend, tactic=None, batch_invariant=False):
 
 def on_cpu(function):
     """Oracles compile faster there, and then share nothing with the GPU under test."""
-    compiled = jax.jit(function)
+    compiled = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
     def run(*args):
         with jax.default_device(jax.devices("cpu")[0]):
@@ -140,7 +140,7 @@ def oracle_train(case):
     rounding = {"preactivation_dtype": case.x.dtype} if clamps else {}
     exact = with_inputs(case, jax.tree.map(lambda a: a.astype(jnp.float32), inputs_of(case)))
     results = pull_back(functools.partial(call, module=jmoe.reference, **rounding), exact)
-    return results | {"y": call(case, jmoe.reference)}
+    return results | {"y": call(case, jmoe.reference)} if clamps else results
 
 
 def assert_close(actual, expected, tolerance):

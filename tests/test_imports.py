@@ -13,6 +13,7 @@ ROOT = Path(jmoe.__file__).parent
 
 # A module may import from its own layer and from those above it in this list.
 LAYERS = [
+    {"version"},
     {"checks", "scores", "activations", "routing", "experts", "device", "problem", "operands"},
     {"reference"},
     {"xla"},

@@ -17,6 +17,7 @@ from jmoe.transforms import passes, sharding
 from jmoe.transforms.passes import Options, Pass
 from jmoe.transforms.trees import DIFFERENTIABLE, AnyOperands, map_named, named_leaves
 from jmoe.tuning import scope
+from jmoe.tuning.key import label
 
 # Names for `jax.checkpoint` policies. docs/training.md promises them.
 PRE_ACTIVATION = "jmoe_pre_activation"
@@ -107,7 +108,10 @@ def _run(chosen: Pass, whole: Callable, shard: Callable, **inputs: Any) -> dict[
         return sharding.vary_like(inputs, sharding.deferred(whole, shard, inputs))
 
     one_pass.defjvp(_refuse_second_derivative)
-    with scope.cleared():
+    with (
+        scope.cleared(),
+        jax.named_scope(label(chosen.problem) if chosen.problem else "jmoe_route"),
+    ):
         return one_pass(inputs)
 
 
