@@ -1,0 +1,86 @@
+"""The Pallas backend: the Mosaic GPU kernels, on a Hopper GPU or in JAX's interpreter."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jmoe import device
+from jmoe.device import Device
+from jmoe.operands import Gradients, LayerOperands, Operands, RouteOperands, Saved
+from jmoe.pallas import elementwise, forward, route, tactic as tactics
+from jmoe.pallas.intrinsics import SPAN
+from jmoe.pallas.launch import Target
+from jmoe.problem import Problem
+from jmoe.routing import Routing
+
+
+@dataclasses.dataclass(frozen=True)
+class PallasBackend:
+    interpret: bool
+
+    @property
+    def name(self) -> str:
+        return "interpret" if self.interpret else "pallas"
+
+    def tactic_type(self, problem: Problem) -> type:
+        return tactics.tactic_type(problem)
+
+    def candidates(self, problem: Problem) -> Sequence[Any]:
+        return tactics.candidates(problem)
+
+    def unavailable(self, device: Device) -> str | None:
+        # A CPU may still compile for a GPU, so it is refused only when a call is lowered for it.
+        if self.interpret or device.is_hopper or device.platform == "cpu":
+            return None
+        return f"the kernels need a Hopper GPU (H100 or H200), and this is {device.kind}"
+
+    def unsupported(self, problem: Problem, tactic: Any = None) -> str | None:
+        if reason := self.unavailable(problem.device):
+            return reason
+        if problem.dtype not in ("bfloat16", "float16"):
+            return f"the kernels take bfloat16 and float16, not {problem.dtype}"
+        if problem.model % SPAN or problem.hidden % SPAN:
+            widths = f"{problem.model} and {problem.hidden}"
+            return f"the kernels need widths that are multiples of {SPAN}, not {widths}"
+        if problem.activation is not None and (found := _activation_obstacle(problem)):
+            return f"{found}, which cannot go into a kernel's epilogue"
+        return None if tactic is None else tactics.illegal(problem, tactic)
+
+    def target(self, card: Device) -> Target:
+        if self.interpret:
+            return Target(interpret=True, cores=2)  # Each block then takes several tiles.
+        return Target(interpret=False, cores=(card if card.is_hopper else device.H100).cores)
+
+    def route(self, operands: RouteOperands) -> Routing:
+        return route.route(operands, self.target(device.current()))
+
+    def route_backward(self, operands: RouteOperands, routing: Routing, d_weights: Array) -> Array:
+        raise NotImplementedError
+
+    def forward(
+        self, operands: Operands, problem: Problem, tactic: Any, keep: bool = False
+    ) -> tuple[Array, Saved | None]:
+        target = self.target(problem.device)
+        if isinstance(operands, LayerOperands):
+            return forward.layer(operands, problem, tactic, target, keep)
+        return forward.matmul(operands, tactic, target), None
+
+    def backward(
+        self,
+        operands: Operands,
+        saved: Saved | None,
+        cotangent: Array,
+        problem: Problem,
+        tactic: Any,
+        wanted: frozenset[str],
+    ) -> Gradients:
+        raise NotImplementedError
+
+
+def _activation_obstacle(problem: Problem) -> str | None:
+    activation = problem.activation
+    assert activation is not None
+    found = elementwise.obstacle(activation.function, 1 + activation.gated)
+    return found and f"the activation uses {found}"

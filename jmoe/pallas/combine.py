@@ -1,0 +1,60 @@
+"""The combine: each token's weighted sum over the rows that its experts produced."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jmoe.pallas import intrinsics
+from jmoe.pallas.intrinsics import WARP, WARPS, Ref
+from jmoe.pallas.launch import Target, block_index, launch
+from jmoe.pallas.warp import divide, live_count, warp_and_lane
+
+_PIECE = 8  # Elements in a thread's 16 bytes.
+_BATCH = 8  # Rows that a thread keeps in flight.
+
+
+class Terms(NamedTuple):
+    rows: Array  # [T * K, D]
+    row_of_pair: Array  # [T * K]
+    weights: Array | None  # [T, K]. None stands for ones.
+    live_tokens: Array | None
+
+
+def combine(terms: Terms, tokens: int, target: Target) -> Array:
+    """Sums in float32 and in order of choice. A dropped pair's weight is never read."""
+    width, top_k = terms.rows.shape[1], len(terms.row_of_pair) // tokens
+    strips = pl.cdiv(width, WARP * _PIECE)  # A warp takes one strip of one token.
+    batch = min(top_k, _BATCH)
+
+    def body(terms: Terms, out_gmem: Ref, _: object) -> None:
+        warp, lane = warp_and_lane()
+        token, strip = divide(block_index() * WARPS + warp, strips)
+        col = (strip * WARP + lane) * _PIECE
+        intrinsics.follow_previous_kernel()
+        live = (token < live_count(terms.live_tokens, tokens)) & (col < width)
+
+        def row_of(choice: Array) -> Array:
+            where = live & (choice < top_k)
+            row = intrinsics.load(terms.row_of_pair, token * top_k + choice, where=where)
+            return jnp.where(where, row, -1)
+
+        def term(choice: Array, row: Array) -> Array:
+            values = intrinsics.load(terms.rows, row, col, where=row >= 0, width=_PIECE)
+            if terms.weights is None:
+                return values
+            return values * intrinsics.load(terms.weights, token, choice, where=row >= 0)
+
+        def add_batch(step: Array, total: Array) -> Array:
+            choices = [step * batch + i for i in range(batch)]
+            return sum(map(term, choices, [*map(row_of, choices)]), start=total)
+
+        zeros = intrinsics.pack([jnp.float32(0)] * _PIECE)
+        total = lax.fori_loop(0, pl.cdiv(top_k, batch), add_batch, zeros)
+        intrinsics.store(out_gmem, token, col, value=total, where=live, run=8)
+
+    out_type = jax.ShapeDtypeStruct((tokens, width), terms.rows.dtype)
+    blocks = pl.cdiv(tokens * strips, WARPS)
+    return launch(body, terms, out_type, name="combine", target=target, blocks=blocks)

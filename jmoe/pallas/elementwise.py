@@ -1,0 +1,116 @@
+"""Tracing an elementwise JAX function, such as a user's activation, into an epilogue.
+
+Its jaxpr is evaluated again with calls inlined, and with the operations that Pallas lacks, or does
+slowly, spelled in others.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from jmoe import activations, scores
+from jmoe.pallas import intrinsics
+from jmoe.pallas.intrinsics import THREADS
+
+_NATIVE = frozenset(
+    """abs add and atan2 broadcast_in_dim clamp convert_element_type cos eq erf exp exp2 ge gt le
+    log log2 lt max min mul ne neg not one_minus_square or round rsqrt sign sin sqrt square sub
+    xor""".split()  # noqa: SIM905
+)
+
+
+def _logistic(x: Array) -> Array:
+    return intrinsics.reciprocal(1 + jnp.exp(-x))
+
+
+def _expm1(x: Array) -> Array:
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120))))
+    return intrinsics.select(jnp.abs(x) < 0.125, series, jnp.exp(x) - 1)
+
+
+def _tanh(x: Array) -> Array:
+    # The hardware's tanh has 11 bits, too few for the 1 + tanh(x) and 1 - tanh(x)^2 made of it.
+    grown = _expm1(2 * jnp.clip(x, -10.0, 10.0))
+    return grown * intrinsics.reciprocal(grown + 2)
+
+
+def _integer_pow(x: Array, y: int) -> Array:
+    if y < 0:
+        return 1 / _integer_pow(x, -y)
+    return lax.integer_pow(x, y) if y > 1 else x if y else jnp.ones_like(x)
+
+
+def _pow(x: Array, y: Any) -> Array:
+    if isinstance(y, jax.core.Tracer):
+        raise NotImplementedError("a power whose exponent is not a constant")
+    return _integer_pow(x, int(y)) if y == int(y) else jnp.exp(float(y) * jnp.log(x))
+
+
+_RESPELLED: dict[str, Callable[..., Array]] = {
+    "add_any": jnp.add,
+    "copy": lambda x: x,
+    "div": jnp.divide,
+    "erfc": lambda x: 1 - lax.erf(x),
+    "expm1": _expm1,
+    "integer_pow": _integer_pow,
+    "is_finite": lambda x: jnp.abs(x) < jnp.inf,
+    "log1p": scores.log1p,
+    "logistic": _logistic,
+    "pow": _pow,
+    "select_n": lambda which, off, on: intrinsics.select(which, on, off),
+    "stop_gradient": lambda x: x,
+    "tanh": _tanh,
+}
+
+
+def apply(function: Callable[..., Any], *operands: Array) -> Any:
+    """`function(*operands)` for float32 thread vectors."""
+    jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*operands)
+    values = [jnp.broadcast_to(value, operands[0].shape) for value in _evaluate(jaxpr, operands)]
+    return jax.tree.structure(result).unflatten(values)
+
+
+def obstacle(function: Callable[..., Any], arity: int) -> str | None:
+    """The first operation in `function` that cannot go into a kernel."""
+    with jax.enable_x64(False):
+        jaxpr = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((THREADS, 8), jnp.float32)] * arity)
+    for equation in activations.equations(jaxpr):
+        name = equation.primitive.name
+        if name not in _NATIVE and name not in _RESPELLED:
+            return f"`{name}`"
+        if name == "pow" and equation.invars[1].aval.shape:
+            return "`pow` with an exponent that varies"
+        if name == "select_n" and (len(equation.invars) != 3 or equation.invars[0].aval.dtype != bool):
+            return "`select_n` by an index"
+        if any(var.aval.dtype not in (jnp.float32, jnp.bool_) for var in equation.outvars if var.aval.shape):
+            return f"`{name}` with a result of {equation.outvars[0].aval.dtype}"
+    return None
+
+
+def _evaluate(jaxpr: core.Jaxpr, operands: Sequence[Any]) -> list[Any]:
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*jaxpr.consts, *operands), strict=True))
+
+    def read(atom: core.Var | core.Literal) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, _run(equation, [*map(read, equation.invars)]), strict=True))
+    return [*map(read, jaxpr.outvars)]
+
+
+def _run(equation: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+    name, [first, *_] = equation.primitive.name, equation.outvars
+    if name in activations.CALLS:
+        return _evaluate(activations.callee(equation), operands)
+    if not first.aval.shape:  # Only constants are scalars, so work them out now.
+        with jax.ensure_compile_time_eval():
+            return [equation.primitive.bind(*operands, **equation.params).item()]
+    if name == "integer_pow":
+        return [_integer_pow(operands[0], equation.params["y"])]
+    if name in _RESPELLED:
+        return [_RESPELLED[name](*operands)]
+    return [equation.primitive.bind(*operands, **equation.params)]

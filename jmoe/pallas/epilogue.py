@@ -1,0 +1,149 @@
+"""The forward epilogues: what becomes of a GEMM's product, a slab of rows at a time."""
+
+import dataclasses
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jmoe.activations import Activation
+from jmoe.checks import static
+from jmoe.pallas import elementwise, intrinsics
+from jmoe.pallas.intrinsics import ROW_THREADS, SLAB_ROWS, SPAN, Ref
+from jmoe.pallas.rows import RowWeights
+from jmoe.pallas.warp import divide, divide_up, live_count
+
+
+class Slab(NamedTuple):
+    """A thread's piece of the product: `width` columns of one row. Eight threads share a row."""
+
+    group: Array
+    row: Array
+    col: Array
+    width: int
+    live: Array
+
+    def load(self, ref: Ref, row: Array, offset: int = 0) -> Array:
+        return intrinsics.load(ref, row, self.col + offset, where=self.live, width=self.width)
+
+    def store(self, ref: Ref, value: Array, offset: int = 0) -> None:
+        col = self.col + offset
+        intrinsics.store(ref, self.row, col, value=value, where=self.live, run=ROW_THREADS)
+
+
+class Epilogue(Protocol):
+    """A pytree of the arrays that the epilogue reads."""
+
+    def output_types(self, rows: int, width: int, dtype: Any) -> Any:
+        """For a product with `width` columns in each part of the weights."""
+
+    def fetch(self, slab: Slab) -> Any:
+        """Starts the loads that `finish` needs, so that several slabs' are in flight at once."""
+
+    def finish(self, slab: Slab, parts: list[Array], fetched: Any, outputs: Any) -> None:
+        """Stores the results, given the product with each part of the weights in float32."""
+
+    def finish_tail(self, outputs: Any, first_row: Array, worker: Array, workers: int) -> None:
+        """Does this warpgroup's share for the rows past the last group: by default nothing."""
+        return
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Store(Epilogue):
+    """The product, plus its group's `bias` [G, out] if there is one."""
+
+    bias: Array | None = None
+
+    def output_types(self, rows: int, width: int, dtype: Any) -> Any:
+        return jax.ShapeDtypeStruct((rows, width), dtype)
+
+    def fetch(self, slab: Slab) -> Array | None:
+        return None if self.bias is None else slab.load(self.bias, slab.group)
+
+    def finish(self, slab: Slab, parts: list[Array], fetched: Array | None, outputs: Ref) -> None:
+        slab.store(outputs, parts[0] if fetched is None else parts[0] + fetched)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StoreAndZeroTail(Store):
+    """Also zeroes the live rows that no group covers."""
+
+    live_rows: Array | None = None
+
+    def finish_tail(self, outputs: Ref, first_row: Array, worker: Array, workers: int) -> None:
+        rows, width = outputs.shape
+        left = live_count(self.live_rows, rows) - first_row
+        row, piece = divide(intrinsics.thread_index(), ROW_THREADS)
+        zeros = intrinsics.pack([jnp.float32(0)] * (SPAN // ROW_THREADS))
+
+        @pl.loop(0, divide_up(divide_up(left, SLAB_ROWS) - worker, workers))
+        def _(i: Array) -> None:
+            place = (i * workers + worker) * SLAB_ROWS + row
+            col = piece * zeros.shape[1]
+            slab = Slab(worker, first_row + place, col, zeros.shape[1], place < left)
+            pl.loop(0, width // SPAN)(lambda span: slab.store(outputs, zeros, span * SPAN))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gating:
+    """Where the activation's operands lie among the up projection's outputs."""
+
+    activation: Activation
+    gate: str | None
+    hidden: int
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """The first output of each part: the gate's and then the up half's, or the only one's."""
+        if self.gate in (None, "interleaved"):
+            return (0,)
+        return (self.hidden, 0) if self.gate == "last" else (0, self.hidden)
+
+    @property
+    def outputs(self) -> int:
+        return self.hidden * (2 if self.gate else 1)
+
+    def operands(self, parts: list[Array]) -> list[Array]:
+        if self.gate != "interleaved":
+            return parts
+        values = intrinsics.unpack(parts[0])
+        return [intrinsics.pack(values[0::2]), intrinsics.pack(values[1::2])]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Activate(Epilogue):
+    """`activation(weight * product + bias)`, and with `keep` its argument too."""
+
+    bias: Array | None
+    row_weights: RowWeights | None
+    gating: Gating = static()
+    keep: bool = static()
+
+    def output_types(self, rows: int, width: int, dtype: Any) -> Any:
+        hidden = jax.ShapeDtypeStruct((rows, self.gating.hidden), dtype)
+        return hidden, jax.ShapeDtypeStruct((rows, self.gating.outputs), dtype) if self.keep else None
+
+    def fetch(self, slab: Slab) -> tuple[Array | None, list[Array] | None]:
+        weight = None if self.row_weights is None else self.row_weights.at(slab.row, slab.live)
+        if self.bias is None:
+            return weight, None
+        return weight, [slab.load(self.bias, slab.group, offset) for offset in self.gating.offsets]
+
+    def finish(self, slab: Slab, parts: list[Array], fetched: Any, outputs: Any) -> None:
+        (weight, biases), (hidden_gmem, kept_gmem) = fetched, outputs
+        if weight is not None:
+            parts = [part * weight for part in parts]
+        if biases is not None:
+            parts = [part + bias for part, bias in zip(parts, biases, strict=True)]
+        if kept_gmem is not None:
+            for part, offset in zip(parts, self.gating.offsets, strict=True):
+                slab.store(kept_gmem, part, offset)
+        hidden = elementwise.apply(self.gating.activation.function, *self.gating.operands(parts))
+        if self.gating.gate == "interleaved":
+            slab = slab._replace(col=slab.col >> 1)
+        slab.store(hidden_gmem, hidden)

@@ -1,0 +1,70 @@
+"""The forward pass, stage by stage."""
+
+from jax import Array
+
+from jmoe.experts import Experts, w1_arrays
+from jmoe.operands import LayerOperands, MatmulOperands, Saved
+from jmoe.pallas.combine import Terms, combine
+from jmoe.pallas.epilogue import Activate, Gating, Store, StoreAndZeroTail
+from jmoe.pallas.gemm import Inputs, gemm
+from jmoe.pallas.launch import Target
+from jmoe.pallas.plan import Plan, route_and_sort, sort_by_expert
+from jmoe.pallas.rows import Rows, RowWeights
+from jmoe.pallas.schedule import Groups
+from jmoe.pallas.tactic import LayerTactic, MatmulTactic
+from jmoe.pallas.weights import DenseWeights, Part
+from jmoe.problem import Problem
+from jmoe.routing import Routing
+
+
+def layer(
+    operands: LayerOperands, problem: Problem, tactic: LayerTactic, target: Target, keep: bool
+) -> tuple[Array, Saved | None]:
+    x, experts, gating = operands.x, operands.experts, gating_of(problem)
+    routing, plan = _route_and_sort(operands, problem, target)
+    groups = Groups(plan.sizes)
+
+    early = RowWeights(routing.weights, plan.pair_of_row) if experts.weight_on_input else None
+    tokens = Rows(x, plan.pair_of_row, problem.top_k)
+    activate = Activate(experts.bias1, early, gating, keep)
+    up = Inputs(tokens, _up_weights(experts, gating), groups, activate, upcoming=experts.w2)
+    hidden, pre_activation = gemm(up, tactic.up, target, "up")
+
+    w2 = DenseWeights.of(experts.w2, layout=experts.layout)
+    y = gemm(Inputs(Rows(hidden), w2, groups, Store(experts.bias2)), tactic.down, target, "down")
+
+    late = None if experts.weight_on_input else routing.weights
+    out = combine(Terms(y, plan.row_of_pair, late, operands.live_tokens), len(x), target)
+    return out, Saved(pre_activation, (routing, plan)) if keep else None
+
+
+def matmul(operands: MatmulOperands, tactic: MatmulTactic, target: Target) -> Array:
+    weights = DenseWeights.of(operands.rhs, layout=operands.layout)
+    store = StoreAndZeroTail(live_rows=operands.live_tokens)
+    inputs = Inputs(Rows(operands.lhs), weights, groups_of(operands), store)
+    return gemm(inputs, tactic.tile, target, "matmul")
+
+
+def gating_of(problem: Problem) -> Gating:
+    assert problem.activation is not None
+    return Gating(problem.activation, problem.gate, problem.hidden)
+
+
+def groups_of(operands: MatmulOperands) -> Groups:
+    return Groups(operands.groups, operands.live_tokens, operands.cumulative)
+
+
+def _route_and_sort(operands: LayerOperands, problem: Problem, target: Target) -> tuple[Routing, Plan]:
+    routing, expert_map, live = operands.routing, operands.expert_map, operands.live_tokens
+    if isinstance(routing, Routing):
+        return routing, sort_by_expert(routing.ids, problem.experts, target, expert_map, live)
+    return route_and_sort(routing._replace(live_tokens=live), problem.experts, target, expert_map)
+
+
+def _up_weights(experts: Experts, gating: Gating) -> DenseWeights:
+    arrays = w1_arrays(experts)
+    if len(arrays) == 2:
+        parts = tuple(Part((array,)) for array in arrays)
+    else:
+        parts = tuple(Part(arrays, offset) for offset in gating.offsets)
+    return DenseWeights(parts, gating.outputs // len(parts), experts.layout)

@@ -1,0 +1,78 @@
+"""What Pallas cannot say: the package's only inline PTX and private JAX imports.
+
+Pallas programs a warpgroup as one thread. Sorting, gathering and ragged stores need each of its
+128 CUDA threads to hold a value of its own, so these intrinsics add two kinds of value:
+
+- A *thread scalar* is a scalar on the GPU, where every thread runs the program anyway, and a
+  [128, 1] column in the interpreter. It cannot steer control flow; pass it as a `where`.
+- A *thread vector* is [128, n] in both, and row t lives in the registers of thread t.
+
+Ordinary `jnp` arithmetic works on both, and on ordinary scalars beside them. Every intrinsic has
+a twin in plain Pallas for the interpreter, and a GPU test holds each pair equal.
+"""
+
+from jmoe.pallas.intrinsics.memory import assign, increment, load, prefetch, store
+from jmoe.pallas.intrinsics.primitive import (
+    THREADS,
+    WARP,
+    WARPS,
+    Ref,
+    follow_previous_kernel,
+    fail_on_race,
+    require_cuda,
+    tracing_for,
+)
+from jmoe.pallas.intrinsics.threads import (
+    match,
+    pack,
+    per_thread,
+    reciprocal,
+    select,
+    shuffle,
+    sync_threads,
+    thread_index,
+    unpack,
+    warp_reduce,
+)
+from jmoe.pallas.intrinsics.tiles import (
+    ROW_THREADS,
+    SLAB_ROWS,
+    SPAN,
+    SWIZZLED,
+    arrive_when_gathered,
+    gather_rows,
+    store_transposed,
+)
+
+__all__ = [
+    "ROW_THREADS",
+    "SLAB_ROWS",
+    "SPAN",
+    "SWIZZLED",
+    "THREADS",
+    "WARP",
+    "WARPS",
+    "Ref",
+    "arrive_when_gathered",
+    "assign",
+    "fail_on_race",
+    "follow_previous_kernel",
+    "gather_rows",
+    "increment",
+    "load",
+    "match",
+    "pack",
+    "per_thread",
+    "prefetch",
+    "reciprocal",
+    "require_cuda",
+    "select",
+    "shuffle",
+    "store",
+    "store_transposed",
+    "sync_threads",
+    "thread_index",
+    "tracing_for",
+    "unpack",
+    "warp_reduce",
+]

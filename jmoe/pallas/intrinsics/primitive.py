@@ -1,0 +1,175 @@
+"""The one JAX primitive behind every intrinsic, and the switch to their interpreter twins."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax._src.pallas.mosaic_gpu import core as gpu_core
+from jax._src.pallas.mosaic_gpu import lowering
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental import io_callback
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+WARP = 32
+WARPS = 4
+THREADS = WARP * WARPS
+
+Ref = Any  # A Pallas reference to global or shared memory, or to barriers.
+
+_interpreting = contextvars.ContextVar("interpreting", default=False)
+
+
+@contextlib.contextmanager
+def tracing_for(interpret: bool) -> Iterator[None]:
+    token = _interpreting.set(interpret)
+    try:
+        yield
+    finally:
+        _interpreting.reset(token)
+
+
+def with_twin[**P, R](twin: Callable[..., R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Makes an intrinsic call `twin` instead while a kernel is traced for the interpreter."""
+
+    def decorate(intrinsic: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(intrinsic)
+        def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
+            return (twin if _interpreting.get() else intrinsic)(*args, **kwargs)
+
+        return dispatch
+
+    return decorate
+
+
+_emit = Primitive("jmoe_emit")
+_emit.multiple_results = True
+
+
+@_emit.def_effectful_abstract_eval
+def _(*_: Any, build: Any, results: Any, pure: bool) -> tuple[Any, set[Any]]:
+    return results, set() if pure else {gpu_core._memory_effect}
+
+
+@lowering.register_lowering_rule(_emit, plgpu.LoweringSemantics.Lane)
+def _(ctx: Any, *operands: Any, build: Any, results: Any, pure: bool) -> list[Any]:
+    def unwrap(operand: Any, aval: Any) -> Any:
+        if not isinstance(aval, jax.core.ShapedArray):
+            return operand
+        array = lowering._ensure_fa(operand, aval.dtype)
+        if not aval.shape:
+            return array.registers.item()
+        if isinstance(array.layout, mgpu.WGSplatFragLayout):
+            array = array.to_layout(mgpu.WGStridedFragLayout(aval.shape, aval.shape[1]))
+        return array.registers if array.registers.size > 1 else array.registers.item()
+
+    def wrap(value: ir.Value, aval: Any) -> Any:
+        signed = mgpu_utils.is_signed(aval.dtype)
+        if not aval.shape:
+            return mgpu.FragmentedArray.splat(value, (), is_signed=signed)
+        layout = mgpu.WGStridedFragLayout(aval.shape, aval.shape[1])
+        registers = np.array([value], dtype=object)
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
+
+    values = build(*map(unwrap, operands, ctx.avals_in)) or ()
+    return [wrap(value, aval) for value, aval in zip(values, results, strict=True)]
+
+
+def emit(
+    build: Callable[..., Sequence[ir.Value] | None],
+    *operands: Any,
+    results: Sequence[Any] = (),
+    pure: bool = False,
+) -> list[Array]:
+    """Calls `build` with the operands' MLIR values when the kernel is lowered.
+
+    `plgpu.inline_mgpu` would not do: it takes no barrier, and from JAX 0.12 it counts as a write
+    to every reference that it is given.
+    """
+    return _emit.bind(*operands, build=build, results=tuple(results), pure=pure)
+
+
+def value_type(dtype: Any, width: int | None = None) -> Any:
+    """The type of a thread scalar, or of a thread vector of `width`."""
+    return jax.core.ShapedArray(() if width is None else (THREADS, width), dtype)
+
+
+def int_type(bits: int = 32) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def constant(value: int, bits: int = 32) -> ir.Value:
+    return arith.constant(int_type(bits), value)
+
+
+def base_address(ref: ir.Value) -> ir.Value:
+    """32 bits wide for shared memory, and 64 for global."""
+    bits = 32 if mgpu_utils.is_smem_ref(ref) else 64
+    return llvm.ptrtoint(int_type(bits), mgpu_utils.memref_ptr(ref))
+
+
+def elements(value: ir.Value) -> list[ir.Value]:
+    [width] = value.type.shape
+    return [vector.extract(value, [], [i]) for i in range(width)]
+
+
+def vector_of(values: Sequence[ir.Value]) -> ir.Value:
+    return vector.from_elements(ir.VectorType.get((len(values),), values[0].type), values)
+
+
+def ptx(text: str, *operands: ir.Value, results: Sequence[ir.Type] = ()) -> Sequence[ir.Value]:
+    """An instruction that stays in program order. `$n` counts results first, then operands."""
+    return mgpu_utils.inline_ptx(
+        text, *operands, result_types=tuple(results), has_side_effects=True, convergent=True
+    )
+
+
+@with_twin(lambda: None)
+def follow_previous_kernel() -> None:
+    """Waits until the stream's previous kernel is done, and lets the next one start to launch.
+
+    A kernel that calls this is launched early, so it must touch no global memory before it.
+    """
+    plgpu.griddepcontrol_wait()
+    plgpu.griddepcontrol_launch_dependents()
+
+
+def fail_on_race(kernel: str) -> None:
+    """Raises if the kernel just interpreted had a data race, which JAX would only print."""
+
+    def check() -> None:
+        if gpu_callbacks.get_races().races_found:
+            raise RuntimeError(f"The interpreter found a data race in the {kernel} kernel.")
+
+    io_callback(check, None, ordered=True)
+
+
+_require_cuda = Primitive("jmoe_require_cuda")
+_require_cuda.def_abstract_eval(lambda operand: operand)
+
+
+def _refuse(*_: Any) -> Any:
+    raise ValueError(
+        'backend="pallas" needs a Hopper GPU (H100 or H200), but this call runs elsewhere. '
+        'Use backend="xla", or backend="interpret" to run the kernels on a CPU.'
+    )
+
+
+_require_cuda.def_impl(lambda operand: jax.jit(_require_cuda.bind)(operand))
+mlir.register_lowering(_require_cuda, _refuse)
+mlir.register_lowering(_require_cuda, lambda _, operand: [operand], platform="cuda")
+
+
+def require_cuda(operand: Array) -> Array:
+    """The identity, which refuses other platforms only when lowered: a CPU may compile for a GPU."""
+    return _require_cuda.bind(operand)

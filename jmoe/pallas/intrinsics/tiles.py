@@ -1,0 +1,119 @@
+"""Moving 16-bit GEMM tiles: gathering rows into shared memory, and transposing results out."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+
+from jmoe.pallas.intrinsics.primitive import (
+    THREADS,
+    WARP,
+    Ref,
+    base_address,
+    constant,
+    emit,
+    int_type,
+    ptx,
+    with_twin,
+)
+from jmoe.pallas.intrinsics.threads import column, thread_index
+
+SPAN = 64  # Elements in the 128 bytes that wgmma's swizzle permutes.
+SWIZZLED = (plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128))
+
+# A warpgroup moves a slab at a time: thread t has 16 bytes, piece t % 8 of row t // 8.
+ROW_THREADS = 8
+SLAB_ROWS = THREADS // ROW_THREADS
+
+
+def _gather_rows_twin(
+    source: Ref, rows: Sequence[Array], col: Array, stages: Ref, slot: Array, *, zero_fill: bool
+) -> None:
+    picked = jnp.concatenate([column(row)[::ROW_THREADS] for row in rows])
+    cols = col + jnp.arange(stages.shape[2])
+    # NaN stands for the stale bits that the GPU leaves, and for a read past the last row.
+    tile = source[...].at[picked, cols].get(mode="fill", fill_value=jnp.nan)
+    absent = (picked < 0) | (cols >= source.shape[1])
+    stages[slot] = jnp.where(absent, 0 if zero_fill else jnp.nan, tile)
+
+
+@with_twin(_gather_rows_twin)
+def gather_rows(
+    source: Ref, rows: Sequence[Array], col: Array, stages: Ref, slot: Array, *, zero_fill: bool
+) -> None:
+    """Starts to copy rows of `source`, from column `col`, into the swizzled tile `stages[slot]`.
+
+    `rows` has a thread scalar for each slab of the tile. A negative one is not read: its place
+    keeps stale bits, or with `zero_fill` gets zeros, as do columns past the end. Hopper's TMA cannot
+    gather, nor stop at a row count that is known only at run time, so this uses cp.async.
+    """
+    _, height, depth = stages.shape
+    thread, spans, width = thread_index(), depth // SPAN, source.shape[1]
+    row, piece = thread >> 3, thread & 7
+    # Shared memory holds [height / 8, spans, 8, 128 bytes], with each row's pieces permuted.
+    target = slot * (2 * height * depth) + (row >> 3) * (1024 * spans) + (row & 7) * 128
+    target += (piece ^ (row & 7)) * 16
+    inside = [col + span * SPAN < width if width % depth else True for span in range(spans)]
+
+    def build(memory: Any, shared: Any, col: Any, target: Any, *flags_and_rows: Any) -> None:
+        start = arith.muli(arith.extui(int_type(64), col), constant(2, 64))
+        start = arith.addi(base_address(memory), start)
+        target = arith.addi(base_address(shared), target)
+        for slab, row in enumerate(flags_and_rows[spans:]):
+            live = arith.cmpi(arith.CmpIPredicate.sge, row, constant(0))
+            for span, flag in enumerate(flags_and_rows[:spans]):
+                copy = (
+                    f"cp.async.cg.shared.global [$3 + {1024 * (2 * slab * spans + span)}],"
+                    f" [from + {128 * span}], 16"
+                )
+                copy = f"selp.u32 size, 16, 0, $0; {copy}, size;" if zero_fill else f"@$0 {copy};"
+                # The address is formed in here so that it is not hoisted: that takes two
+                # registers a row, which a producer does not have.
+                locate = f".reg .b64 from; .reg .b32 size; mad.wide.u32 from, $1, {2 * width}, $2;"
+                ptx(f"{{ {locate} {copy} }}", arith.andi(live, flag), row, start, target)
+
+    tile = getattr(stages, "ref", stages)  # JAX 0.11 wraps a swizzled reference.
+    emit(build, source, tile, col + 8 * piece, target, *inside, *rows)
+
+
+def _arrive_twin(barriers: Ref, index: Array) -> None:
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barriers.at[index])
+
+
+@with_twin(_arrive_twin)
+def arrive_when_gathered(barriers: Ref, index: Array) -> None:
+    """Arrives on `barriers[index]` once every earlier `gather_rows` has landed."""
+
+    def build(barriers: Any, index: ir.Value) -> None:
+        ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barriers[index].get_ptr())
+
+    emit(build, barriers, index)
+
+
+def _store_transposed_twin(staging: Ref, owner: Array, col: int, block: Array) -> None:
+    staging[owner, : block.shape[1], col : col + len(block)] = block.T
+
+
+@with_twin(_store_transposed_twin)
+def store_transposed(staging: Ref, owner: Array, col: int, block: Array) -> None:
+    """`staging[owner, :n, col : col + 64] = block.T`, for a 16-bit [64, n] result of wgmma."""
+    (_, height, pitch), thread = staging.shape, thread_index()
+    # stmatrix moves four 8 x 8 matrices, and lane l gives the address of row l % 8 of matrix l // 8.
+    row = owner * height + (thread & 7) + ((thread & 16) >> 1)
+    offset = 2 * (row * pitch + col + (thread >> 5) * (WARP // 2) + (thread & 8))
+
+    def build(shared: ir.Value, offset: ir.Value, registers: Any) -> None:
+        address = arith.addi(base_address(shared), offset)
+        words = [*map(functools.partial(llvm.bitcast, int_type()), registers.flat)]
+        for slab in range(len(words) // 4):
+            target = f"[$0 + {2 * SLAB_ROWS * pitch * slab}]"
+            text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {target}, {{$1, $2, $3, $4}};"
+            ptx(text, address, *words[4 * slab : 4 * slab + 4])
+
+    emit(build, staging, offset, block)

@@ -1,0 +1,86 @@
+"""Launching a kernel body on a GPU or in the interpreter."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jmoe.pallas import intrinsics
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    interpret: bool
+    cores: int  # Blocks in a persistent grid.
+
+
+def block_index() -> Array:
+    """This block's place in the grid, or its cluster's."""
+    return lax.axis_index("block")
+
+
+def cluster_rank() -> Array:
+    return lax.axis_index("cluster")
+
+
+def warpgroup_index() -> Array:
+    return lax.axis_index("warpgroup")
+
+
+def launch(
+    body: Callable[[Any, Any, Any], None],
+    inputs: Any,
+    outputs: Any,
+    scratch: Any = (),
+    *,
+    name: str,
+    target: Target,
+    blocks: int,
+    warpgroups: int = 1,
+    cluster: int = 1,
+    approx_math: bool = False,
+) -> Any:
+    """Runs `body(inputs, outputs, scratch)` with a reference for each leaf of those pytrees.
+
+    The body must call `intrinsics.follow_previous_kernel` before it touches global memory.
+    """
+    operands, input_tree = jax.tree.flatten(inputs)
+    output_types, output_tree = jax.tree.flatten(outputs)
+    scratch_types, scratch_tree = jax.tree.flatten(scratch)
+
+    def kernel(*refs: intrinsics.Ref) -> None:
+        remaining = iter(refs)
+        trees = input_tree, output_tree, scratch_tree
+        with intrinsics.tracing_for(target.interpret), jax.enable_x64(False):
+            body(*(t.unflatten([next(remaining) for _ in range(t.num_leaves)]) for t in trees))
+
+    kernel.__name__ = f"jmoe_{name}"
+    if not target.interpret:
+        operands[0] = intrinsics.require_cuda(operands[0])
+    results = plgpu.kernel(
+        kernel,
+        out_type=output_types,
+        scratch_types=scratch_types,
+        grid=(blocks,),
+        grid_names=("block",),
+        cluster=(cluster,),
+        cluster_names=("cluster",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            approx_math=approx_math,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+        ),
+        # A TMA box may hang over the end of the weights. The intrinsics check their own bounds.
+        interpret=plgpu.InterpretGPUParams(detect_races=True, out_of_bounds_reads="uninitialized")
+        if target.interpret
+        else None,
+    )(*operands)
+    if target.interpret:
+        intrinsics.fail_on_race(name)
+    return output_tree.unflatten(results)

@@ -1,0 +1,95 @@
+"""The ring of shared-memory stages between a producer warpgroup and its consumers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jmoe.checks import static
+from jmoe.pallas import intrinsics
+from jmoe.pallas.intrinsics import Ref
+from jmoe.pallas.launch import warpgroup_index
+from jmoe.pallas.warp import divide
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Step s of a block's work passes through slot s % stages.
+
+    Consumers that take turns form a team each. A waiter must see every phase of a barrier, so each
+    team has `full` barriers of its own. They also keep the teams in order, with no further lock.
+    """
+
+    full: Ref  # [teams * stages]
+    empty: Ref  # [stages], across the cluster: a multicast overwrites the slot in every block.
+    prepared: Ref
+    stages: int = static()
+    consumers: int = static()
+    teams: int = static()
+
+    @classmethod
+    def of(cls, stages: int, copies: int, consumers: int, teams: int) -> "Ring":
+        """The types to allocate, for a producer that arrives `copies` times a stage."""
+        full = plgpu.Barrier(num_arrivals=copies, num_barriers=teams * stages)
+        empty = plgpu.ClusterBarrier(
+            collective_axes=("cluster",), num_arrivals=consumers // teams, num_barriers=stages
+        )
+        return cls(full, empty, plgpu.Barrier(), stages, consumers, teams)
+
+    def acquire(self, step: Array, team: Any) -> tuple[Array, Array]:
+        """Waits until the step's slot is free. Returns it, and its index in `full`."""
+        slot = divide(step, self.stages)[1]
+        plgpu.barrier_wait(self.empty.at[slot])
+        return slot, team * self.stages + slot
+
+    def drain(
+        self, first: Array, steps: Any, team: Any, multiply: Callable[[Array], None], wgmmas: int
+    ) -> None:
+        """Calls `multiply(slot)`, which issues so many `wgmmas`, for `steps` steps from `first`."""
+
+        def consume(k: Array, slots: tuple[Array, Array]) -> tuple[Array, Array]:
+            previous, slot = slots
+            plgpu.barrier_wait(self.full.at[team * self.stages + slot])
+            multiply(slot)
+            # This step's wgmmas still read their slot, so slots are released one step late.
+            plgpu.wgmma_wait(wgmmas)
+            plgpu.barrier_arrive(self.empty.at[previous], predicate=k > 0)
+            return slot, lax.select(slot == self.stages - 1, 0, slot + 1)
+
+        start = divide(first, self.stages)[1]
+        last, _ = lax.fori_loop(0, steps, consume, (start, start))
+        plgpu.wgmma_wait(0)
+        plgpu.barrier_arrive(self.empty.at[last], predicate=jax.numpy.asarray(steps) > 0)
+
+
+def specialise(
+    ring: Ring, prepare: Callable[[], None], produce: Callable[[], None], consume: Callable[[], None]
+) -> None:
+    """Gives each warpgroup its role. The last one runs `prepare` for all, and then produces."""
+
+    def producer() -> None:
+        if ring.consumers > 1:
+            plgpu.set_max_registers(40, action="decrease")
+        intrinsics.follow_previous_kernel()
+        prepare()
+        plgpu.barrier_arrive(ring.prepared)
+        produce()
+        # A block must outlive the arrivals that the rest of its cluster sends it.
+        pl.loop(0, ring.stages)(lambda slot: plgpu.barrier_wait(ring.empty.at[slot]))
+
+    def consumer() -> None:
+        if ring.consumers > 1:
+            plgpu.set_max_registers(232, action="increase")
+        opens = warpgroup_index() < ring.consumers // ring.teams
+        pl.loop(0, ring.stages)(lambda slot: plgpu.barrier_arrive(ring.empty.at[slot], predicate=opens))
+        intrinsics.follow_previous_kernel()
+        plgpu.barrier_wait(ring.prepared)
+        consume()
+
+    # Pallas lowers a conditional's false branch twice, so that is the producer's, the short one.
+    lax.cond(warpgroup_index() < ring.consumers, consumer, producer)

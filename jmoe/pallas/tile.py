@@ -1,0 +1,69 @@
+"""The shape of a grouped GEMM's work, and what follows from it."""
+
+import dataclasses
+
+from jax.experimental import pallas as pl
+
+MMA_M = 64  # Weight outputs in one wgmma.
+SHARED_BYTES = 227 * 1024  # What one block may have. An SM has 1 KiB more for each block.
+_ALIGNMENT = 1024  # Pallas rounds every shared buffer up to this.
+_MOST_STAGES = 16  # Pallas tracks the phases of at most 32 barriers in an array.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """A consumer warpgroup multiplies `cols` weight outputs by up to `rows` tokens.
+
+    Attributes:
+        rows: The most tokens in a tile. A group's tiles are as tall as its rows need.
+        cols: Weight outputs for each consumer, gate and up together: 64 or 128.
+        depth: Inputs in one pipeline stage.
+        consumers: Consumer warpgroups: 1 or 2.
+        turns: Whether two consumers take turns at whole tiles, each hiding the other's epilogue,
+            rather than share the tokens of one tile twice as wide.
+        cluster: Blocks that split a tile's tokens and share its weights by multicast: 1 or 2.
+        resident: Blocks that fit an SM together: 1 or 2.
+    """
+
+    rows: int
+    cols: int
+    depth: int = 64
+    consumers: int = 1
+    turns: bool = False
+    cluster: int = 1
+    resident: int = 1
+    waves: int = 1
+    prefetch: int = 0
+
+    @property
+    def unit(self) -> int:
+        """Tile heights are multiples of this, and the epilogue takes this many rows at a time."""
+        return min(self.rows, 32)
+
+    @property
+    def teams(self) -> int:
+        """Tiles that a block works on at once."""
+        return self.consumers if self.turns else 1
+
+    @property
+    def sharers(self) -> int:
+        """Consumers of each tile."""
+        return self.consumers // self.teams
+
+    @property
+    def span(self) -> int:
+        """Weight outputs in a tile."""
+        return self.cols * self.sharers
+
+    @property
+    def staging_shape(self) -> tuple[int, int, int]:
+        # 16 bytes of padding put eight consecutive rows in different banks.
+        return self.consumers, self.unit, self.cols + 8
+
+    def stages(self, groups: int) -> int:
+        """As many as fit beside the epilogue's staging, the schedule's tables and the barriers."""
+        consumers, unit, pitch = self.staging_shape
+        buffers = 2 * consumers * unit * pitch, 4 * (groups + 1), 4 * (groups + 1), _ALIGNMENT
+        free = (SHARED_BYTES + 1024) // self.resident - 1024
+        free -= sum(pl.cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in buffers)
+        return min(free // (2 * self.depth * (self.rows + self.span)), _MOST_STAGES)
