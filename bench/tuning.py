@@ -9,6 +9,7 @@ of every bucket and at a few counts between. It exits with 1 if a limit is passe
 import argparse
 import functools
 import itertools
+import logging
 import sys
 import time
 from pathlib import Path
@@ -64,7 +65,7 @@ def token_counts(max_tokens: int) -> list[int]:
 def measure(
     model: Model, tables: dict[str, jmoe.Table], max_tokens: int
 ) -> dict[str, dict[int, float]]:
-    """Microseconds by table and token count. Each count takes the first tokens of the same cases."""
+    """Microseconds by table and token count. All counts share their cases' first tokens."""
     cases = workloads.make_cases(model, max_tokens, count=CASES)
     counts, graphs = token_counts(max_tokens), {}
 
@@ -108,7 +109,10 @@ def main() -> int:
     add("--check", type=models_in, default="qwen3", help='to check; "" for none')
     add("--max-tokens", type=positive, default=8192)
     add("--table", type=Path, help="each model's tactics are saved here as it finishes")
+    add("--verbose", action="store_true", help="log every candidate's time")
     args = parser.parse_args()
+    logging.basicConfig(format="%(relativeCreated)7d ms %(message)s")
+    logging.getLogger("jmoe.tuning").setLevel(logging.DEBUG if args.verbose else logging.INFO)
     if args.max_tokens < 2:
         parser.error("--max-tokens must be at least 2")
     if not torch.cuda.is_available():
@@ -131,7 +135,9 @@ def main() -> int:
         heuristics = {model: heuristic_table(model, args.max_tokens) for model in args.check}
     for model, heuristic in heuristics.items():
         print(model.name)
-        passed &= report(**measure(model, {"tuned": table, "heuristic": heuristic}, args.max_tokens))
+        passed &= report(
+            **measure(model, {"tuned": table, "heuristic": heuristic}, args.max_tokens)
+        )
     return int(not passed)
 
 

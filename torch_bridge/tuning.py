@@ -13,8 +13,9 @@ from torch import Tensor
 import jmoe.device
 from jmoe.device import Device
 from jmoe.tuning import runner
-from jmoe.tuning.runner import Case, Executable, Specs, Timer
-from torch_bridge import launch
+from jmoe.tuning.runner import Case, Executable, Runner, Specs, Timer
+from torch_bridge import launch, mosaic
+from torch_bridge.dlpack import jax_device
 
 # Graphs that exist together are replayed one at a time, so they can share their scratch memory.
 _graphs: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, torch.device] = weakref.WeakKeyDictionary()
@@ -22,12 +23,16 @@ _graphs: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, torch.device] = weakref
 
 @contextlib.contextmanager
 def measuring(device: torch.device) -> Iterator[None]:
-    """Prepares jmoe's calls for a GPU of torch's, and has any tuning of them done there."""
-    index = torch.cuda.current_device() if device.index is None else device.index
-    with (
-        jmoe.device.target(launch.device_of(device)),
-        runner.running_on(TorchRunner(torch.device("cuda", index))),
-    ):
+    """Prepares jmoe's calls for a device of torch's, and has any tuning of them done there."""
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+
+    def provide(backend: str) -> Runner:
+        if device.type == "cuda" and backend == "pallas" and not mosaic.unavailable():
+            return TorchRunner(device)
+        return runner.JaxRunner(jax_device(device))
+
+    with jmoe.device.target(launch.device_of(device)), runner.provided_by(provide):
         yield
 
 

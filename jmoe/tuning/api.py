@@ -50,11 +50,10 @@ def explain(fn: Callable[..., Any], *args: Any) -> list[Choice]:
     cannot be traced, so `fn` is then called once.
     """
     choices, jaxpr = _record(fn, args)
-    if jaxpr is None:
-        return list(choices)
     # `vmap` traces a call for one example, and then replaces it by one for the whole batch.
-    kept = set(_names(jaxpr))
-    return [choice for choice in choices if label(choice.problem) in kept] or list(choices)
+    traced = set(_names(jaxpr)) if jaxpr else set()
+    kept = [choice for choice in choices if label(choice.problem) in traced]
+    return kept or list(choices)  # Calls from torch or under `eval_shape` leave no names.
 
 
 def find_tasks(
@@ -81,7 +80,7 @@ def _record(
     arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 
     def call(arrays: dict[int, Any]) -> None:
-        fn(*tree.unflatten(arrays.get(place, leaf) for place, leaf in enumerate(leaves)))
+        fn(*jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     log, torch = scope.Log(), sys.modules.get("torch")
     with scope.entered(scope.current().without_tuner()._replace(log=log)):

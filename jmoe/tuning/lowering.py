@@ -22,7 +22,7 @@ from jmoe.tuning import workload
 from jmoe.tuning.runner import Function
 
 VARIABLE = "JMOE_TUNING_WORKERS"
-_MAX_WORKERS = 16  # Each takes about half a gigabyte.
+_MAX_WORKERS = 16  # Each holds a copy of JAX in memory.
 
 
 def cores() -> int:
@@ -104,10 +104,10 @@ def _stop(worker: subprocess.Popen[bytes]) -> None:
 
 def serve() -> None:
     """Answers each job on stdin with a `jax.export.Exported`, or the text of an error."""
-    answers = os.fdopen(os.dup(1), "wb")
+    jobs, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not land among the answers.
-    while sys.stdin.buffer.peek(1):
-        job = pickle.load(sys.stdin.buffer)
+    while jobs.peek(1):
+        job = pickle.load(jobs)
         try:
             answer = pickle.dumps(_export(*job))
         except Exception as error:

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import warnings
 from collections.abc import Iterator
 from typing import Literal
@@ -38,7 +37,7 @@ def resolve(problem: Problem, backend: Backend, tactic: Tactic | None = None) ->
     else:
         choice = _explicit(problem, backend, tactic)
     if log := scope.current().log:
-        log.choices[choice] = runner.current()
+        log.choices[choice] = runner.current(backend.name)
     return choice
 
 
@@ -107,7 +106,7 @@ def _on_miss(problem: Problem, backend: Backend) -> Choice:
     current = scope.current()
     if is_tunable(problem, backend.name) and not current.log:
         if current.tuner:
-            _tune(current.tuner, Task(bucketed(problem), backend, runner.current()))
+            _tune(current.tuner, Task(bucketed(problem), backend, runner.current(backend.name)))
             if choice := _look_up(problem, backend):
                 return choice
         elif current.strict:
@@ -116,7 +115,7 @@ def _on_miss(problem: Problem, backend: Backend) -> Choice:
                 f"{describe(key_of(problem, backend.name))}. "
                 "Tune this call, with max_tokens if its token count varies."
             )
-    return Choice(problem, backend.name, _heuristic(bucketed(problem), backend), "heuristic")
+    return Choice(problem, backend.name, backend.candidates(bucketed(problem))[0], "heuristic")
 
 
 def _tune(tuner: scope.Tuner, task: Task) -> None:
@@ -131,8 +130,3 @@ def _tune(tuner: scope.Tuner, task: Task) -> None:
         if entry:
             tuner.add(entry)
     tuner.attempted |= tasks
-
-
-@functools.lru_cache(maxsize=1024)
-def _heuristic(problem: Problem, backend: Backend) -> Tactic:
-    return backend.candidates(problem)[0]

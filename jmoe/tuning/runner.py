@@ -52,23 +52,24 @@ class Runner(Protocol):
         """The L2 norm of each slice along the first axis."""
 
 
-_override: contextvars.ContextVar[Runner | None] = contextvars.ContextVar("runner", default=None)
+Provider = Callable[[str], Runner]  # Given a backend's name.
+_provider: contextvars.ContextVar[Provider | None] = contextvars.ContextVar("runners", default=None)
 
 
 @contextlib.contextmanager
-def running_on(runner: Runner) -> Iterator[None]:
-    """For callers such as torch, whose GPU JAX does not see."""
-    token = _override.set(runner)
+def provided_by(provider: Provider) -> Iterator[None]:
+    """For callers such as torch, whose GPU JAX may not see."""
+    token = _provider.set(provider)
     try:
         yield
     finally:
-        _override.reset(token)
+        _provider.reset(token)
 
 
-def current() -> Runner:
-    if runner := _override.get():
-        return runner
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+def current(backend: str) -> Runner:
+    if provider := _provider.get():
+        return provider(backend)
+    default = jax.config.jax_default_device
     named = default is None or isinstance(default, str)
     return JaxRunner(jax.local_devices(backend=default)[0] if named else default)
 

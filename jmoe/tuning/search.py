@@ -6,8 +6,8 @@ heuristic again in a longer final, at both ends of the bucket.
 """
 
 import dataclasses
-import importlib.metadata
 import itertools
+import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +19,13 @@ from jmoe.backends import Backend, Tactic
 from jmoe.problem import Problem
 from jmoe.tuning import lowering, measure, tactics, workload
 from jmoe.tuning.buckets import buckets
-from jmoe.tuning.key import describe, key_of
+from jmoe.tuning.key import describe, key_of, label
 from jmoe.tuning.measure import LEAST_NOISE, Timing
 from jmoe.tuning.runner import Executable, Runner
 from jmoe.tuning.store import Record
+from jmoe.version import __version__
+
+log = logging.getLogger("jmoe.tuning")
 
 _VALUES_PER_FIELD = 4  # Besides the heuristic's own.
 _FIRST_HEAT_ROUNDS = 5
@@ -62,8 +65,10 @@ def search(tasks: Iterable[Task]) -> Iterator[Record | None]:
     def heat(entries: dict[_Contest, list[Tactic]], final: bool) -> None:
         # Nothing is timed while anything compiles: that would take the host's cores.
         jobs = [threads.submit(c.compile, t, workers) for c, ts in entries.items() for t in ts]
+        log.info("compiling %d candidates", len(jobs))
         for job in jobs:
             job.result()
+        log.info("timing them")
         for contest, entrants in entries.items():
             threads.submit(contest.race, entrants, final).result()
 
@@ -156,13 +161,24 @@ class _Contest:
                 _FINAL_ROUNDS if final else _FIRST_HEAT_ROUNDS,
                 self.skipped,
             )
+        for tactic, timing in self.timings.items():
+            name, fields = label(self.problem), tactics.describe(tactics.encode(tactic))
+            log.debug(
+                "%s: %.1f us, ratio %s, %s",
+                name,
+                _microseconds(timing),
+                timing.ratio.round(3),
+                fields,
+            )
         if final:
             winners = [tactic for tactic, timing in self.timings.items() if _wins(timing)]
             self.winner = min(winners, key=self._ratio, default=self.heuristic)
 
     def entry(self) -> Record | None:
         key = key_of(self.problem, self.backend.name)
-        skipped = [{"tactic": tactics.encode(t), "reason": r} for t, r in self.skipped.items()]
+        skipped: list[Record] = [
+            {"tactic": tactics.encode(t), "reason": r} for t, r in self.skipped.items()
+        ]
         if skipped:
             outcome = "skipped candidates for" if self.timings else "could not tune"
             lines = (f"\n  {tactics.describe(s['tactic'])}: {s['reason']}" for s in skipped)
@@ -173,7 +189,8 @@ class _Contest:
             "us": _microseconds(self.timings[self.winner]),
             "heuristic_us": _microseconds(self.timings[self.heuristic]),
             "candidates": len(self.executables.keys() | self.skipped.keys()),
-            **_versions(),
+            "jmoe": __version__,
+            "jax": jax.__version__,
         }
         entry = {"key": key, "tactic": tactics.encode(self.winner), "measured": measured}
         return entry | {"skipped": skipped} if skipped else entry
@@ -198,11 +215,3 @@ def _wins(timing: Timing) -> bool:
 
 def _microseconds(timing: Timing) -> float:
     return round(float(timing.seconds[0]) * 1e6, 1)
-
-
-def _versions() -> dict[str, str]:
-    try:
-        version = importlib.metadata.version("jmoe")
-    except importlib.metadata.PackageNotFoundError:  # A checkout on the path.
-        version = "unknown"
-    return {"jmoe": version, "jax": jax.__version__}

@@ -63,7 +63,7 @@ def _operands(problem: Problem, case: dict[str, Array]) -> Operands:
 
 def specs(problem: Problem) -> Specs:
     normals = _parameters(problem) | _activations(problem)
-    index = _index(problem, problem.tokens, 0)
+    index = _index(problem, live=1, number=0)
     return {name: spec for name, (spec, _) in normals.items()} | {
         name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in index.items()
     }
@@ -150,7 +150,8 @@ def _index(problem: Problem, live: int, number: int) -> dict[str, np.ndarray]:
     if problem.op == "matmul":
         return index | {"groups": random.multinomial(live, shares).astype(np.int32)}
     # Each token takes the experts that arrive first: a draw by share, without replacement.
-    arrivals = random.standard_exponential((live, len(shares)), np.float32) / shares
+    arrivals = random.standard_exponential((live, len(shares)), np.float32)
+    arrivals /= shares
     if number == 0:
         arrivals[0, 0] = 0  # The case that is checked must reach an expert that is held here.
     distinct = min(top_k, len(shares))

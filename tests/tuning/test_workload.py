@@ -1,0 +1,115 @@
+"""The scratch inputs, and the function that is timed on them."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jmoe
+from jmoe import activations, device
+from jmoe.backends import BACKENDS
+from jmoe.problem import Problem
+from jmoe.tuning import lowering, runner, workload
+
+PROBLEM = Problem(
+    device=device.Device("cpu", "cpu"),
+    op="experts",
+    tokens=256,
+    model=64,
+    hidden=128,
+    experts=8,
+    global_experts=8,
+    top_k=2,
+    dtype="float32",
+    layout="in_out",
+    gate="first",
+    activation=activations.resolve("silu", gated=True),
+)
+
+
+def scratch(problem, *live_counts):
+    return workload.scratch(problem, runner.current("xla"), live_counts)
+
+
+def test_cases_have_their_own_weights_and_a_routing_like_a_models():
+    full, partial = scratch(PROBLEM, 256, 129)
+    assert not np.array_equal(full[0]["w1"], full[1]["w1"])
+    even, skewed = (np.bincount(np.ravel(case["ids"]), minlength=8) for case in full)
+    assert even.sum() == skewed.sum() == 512 and skewed.min() > 0
+    assert 0 < even.std() < skewed.std()
+    for case in partial:
+        ids = np.asarray(case["ids"])
+        assert (ids[:129, 0] != ids[:129, 1]).all() and (ids[129:] == -1).all()
+        assert case["live_tokens"] == 129
+
+
+def test_the_checked_case_reaches_a_local_expert_and_gives_outputs_near_1():
+    problem = dataclasses.replace(PROBLEM, tokens=1, global_experts=4096)
+    case = scratch(problem, 1)[0][0]
+    experts, routing = jmoe.Experts(case["w1"], case["w2"]), (case["weights"], case["ids"])
+    out = jax.jit(jmoe.reference.fused_experts)(
+        case["x"], jmoe.Routing(*routing), experts, expert_map=case["expert_map"]
+    )
+    assert 0.1 < np.sqrt(np.mean(np.square(out))) < 3
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"gate": "pair", "bias1": True, "layout": "out_in", "direction": "backward"},
+        {"gate": None, "activation": activations.resolve(lambda x: x * x, False), "bias2": True},
+        {"gate": "interleaved", "global_experts": 16, "weight_on_input": True, "dtype": "float16"},
+        {"op": "matmul", "gate": None, "activation": None, "top_k": 1, "direction": "backward"},
+    ],
+)
+def test_what_is_timed_is_the_problem_that_was_asked_for(changes):
+    problem = dataclasses.replace(PROBLEM, **changes)
+
+    class Checked(type(BACKENDS["xla"])):
+        def forward(self, operands, *args, **kwargs):
+            assert operands.problem() == dataclasses.replace(problem, direction="forward")
+            return super().forward(operands, *args, **kwargs)
+
+    function = functools.partial(
+        workload.call, problem, Checked(), Checked().candidates(problem)[0]
+    )
+    specs = workload.specs(problem)
+    shapes = sorted(result.shape for result in jax.eval_shape(function, specs))
+    results = {"x", "w1", "w1_up", "w2", "bias1", "weights"} if "cotangent" in specs else {"x"}
+    assert shapes == sorted(specs[name].shape for name in results & specs.keys())
+
+
+HOPPER = dataclasses.replace(PROBLEM, device=device.H100, dtype="bfloat16", tokens=4)
+
+
+def test_a_worker_process_lowers_the_kernels_or_says_why_not():
+    backend, workers = BACKENDS["pallas"], lowering.Workers(enabled=True)
+    tactic = backend.candidates(HOPPER)[0]
+    try:
+        with pytest.raises(RuntimeError, match="AttributeError"):
+            workers.function(HOPPER, backend, None)
+        function = workers.function(HOPPER, backend, tactic)
+    finally:
+        workers.close()
+    traced = jax.jit(function).trace(workload.specs(HOPPER))
+    assert "pallas_call" not in str(traced.jaxpr)  # Nothing is left to trace here.
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert [result.shape for result in traced.out_info] == [(4, 64)]
+
+
+def test_without_a_worker_the_kernels_are_lowered_here(monkeypatch):
+    monkeypatch.setattr(lowering.sys, "executable", "false")
+    backend = BACKENDS["pallas"]
+    with pytest.warns(UserWarning, match="lost a worker"):
+        function = lowering.Workers(True).function(HOPPER, backend, backend.candidates(HOPPER)[0])
+    assert function.func is workload.call
+
+
+def test_the_number_of_workers_can_be_set(monkeypatch):
+    monkeypatch.setenv(lowering.VARIABLE, "3")
+    assert lowering.worker_count() == 3
+    monkeypatch.setenv(lowering.VARIABLE, "many")
+    with pytest.raises(ValueError, match="JMOE_TUNING_WORKERS must be a number"):
+        lowering.worker_count()
