@@ -10,7 +10,7 @@ from jmoe import device
 from jmoe.api import MAX_ROWS
 from jmoe.checks import check_array
 from jmoe.pallas.align import Aligned, align, most_blocks
-from jmoe.pallas.launch import Target
+from jmoe.pallas.backend import PallasBackend
 from jmoe.pallas.plan import sort_by_expert
 from jmoe.routing import check_expert_count
 from jmoe.xla.tiles import clip_to_int32, sort_by_group
@@ -32,8 +32,7 @@ def align_blocks(call: SimpleNamespace, backend: str) -> Aligned:
     id_map, labels = (call.expert_map, None) if call.drop_foreign else (None, call.expert_map)
     if backend == "xla":
         return _in_xla(call, id_map, labels)
-    interpret = backend == "interpret"
-    target = Target(interpret, 1 if interpret else device.current().cores)
+    target = PallasBackend(interpret=backend == "interpret").target(device.current())
     plan = sort_by_expert(call.ids, call.experts, target, id_map, call.live_tokens)
     return align(plan, call.ids.shape[1], call.block, target, labels, call.live_tokens)
 

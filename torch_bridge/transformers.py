@@ -1,6 +1,7 @@
 """jmoe as an `experts_implementation` of Hugging Face transformers."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -63,12 +64,13 @@ def recognise(module: Any) -> Activation | None:
         name = _act_fn(module)
         return None if name is None else Activation(None, name)
     method = module._apply_gate
-    function = getattr(method, "__func__", None)
-    if function is None or method.__self__ is not module or hasattr(function, "__wrapped__"):
+    if not isinstance(method, MethodType) or method.__self__ is not module:
         return None
+    function = method.__func__
     if not function.__module__.startswith("transformers."):
         return None
-    owner = function.__qualname__.removesuffix("._apply_gate")
+    # The code's own name, which unlike the function's is not handed on to a wrapper.
+    owner = function.__code__.co_qualname.removesuffix("._apply_gate")
     if owner == "_default_apply_gate":
         name = _act_fn(module)
         return None if name is None else Activation("first", name)

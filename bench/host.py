@@ -1,0 +1,129 @@
+"""What the torch bridge costs: host time beside vLLM's, and GPU time beside JAX's own.
+
+python -m bench.host [--models granite,qwen3] [--tokens 1,128] [--pack vllm.tar.xz]
+"""
+
+import argparse
+import functools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import torch
+
+import jmoe
+import torch_bridge
+from bench import pack
+from bench.__main__ import listed, positive
+from bench.models import Model, find_models
+from bench.sides import SIDES
+from bench.timing import Graph
+from bench.workloads import Case, make_cases
+
+ROUNDS = 15
+BURST = 50  # Calls between synchronisations: too few to fill the launch queue and block.
+
+
+def host_us(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """The median time for which each eager call holds the CPU."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            call()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(BURST):
+                call()
+            samples[name].append(1e6 * (time.perf_counter() - start) / BURST)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def device_us(runs: Mapping[str, Callable[[], object]], calls: int) -> dict[str, float]:
+    """The median time per call from each run's first kernel to its last, as the profiler sees it.
+
+    Torch's events cannot be recorded on JAX's stream, but CUPTI sees every kernel in the process.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    order = list(runs) * ROUNDS
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for name in order:
+            runs[name]()
+            torch.cuda.synchronize()
+    kernels = sorted(
+        (event.time_range.start, event.time_range.end)
+        for event in profile.events()
+        if event.device_type == torch.autograd.DeviceType.CUDA and "jmoe" in event.name
+    )
+    each, extra = divmod(len(kernels), len(order))
+    if extra or not each:
+        raise RuntimeError(f"the profiler saw {len(kernels)} kernels in {len(order)} equal runs")
+    for index, name in enumerate(order):
+        starts, ends = zip(*kernels[index * each : (index + 1) * each], strict=True)
+        samples[name].append((max(ends) - starts[0]) / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def from_jax(model: Model, cases: Sequence[Case]) -> Callable[[], object]:
+    """The cases in turn in one jitted function."""
+
+    def layer(x: jax.Array, w1: jax.Array, w2: jax.Array, logits: jax.Array) -> jax.Array:
+        experts = jmoe.Experts(w1, w2, layout="out_in")
+        return jmoe.fused_moe(x, logits, experts, jmoe.Router(model.top_k))
+
+    def layers(operands: list[list[jax.Array]]) -> list[jax.Array]:
+        results: list[jax.Array] = []
+        for x, *rest in operands:
+            if results:  # As on a stream, no call may start before the last has ended.
+                (x, *rest), results[-1] = jax.lax.optimization_barrier(((x, *rest), results[-1]))
+            results.append(layer(x, *rest))
+        return results
+
+    arrays = [[torch_bridge.to_jax(t) for t in (c.x, c.w1, c.w2, c.logits)] for c in cases]
+    jitted = jax.jit(layers)
+    return lambda: jax.block_until_ready(jitted(arrays))
+
+
+def measure(model: Model, tokens: int, sides: Sequence[str]) -> dict[str, float]:
+    cases = make_cases(model, tokens)
+    layers = {side: next(iter(SIDES[side].variants(model, tokens).values())) for side in sides}
+    host = host_us({side: functools.partial(layer, cases[0]) for side, layer in layers.items()})
+    graph = Graph([functools.partial(layers["jmoe"], case) for case in cases])
+    runs: dict[str, Callable[[], Any]] = {"graph": graph.replay, "JAX": from_jax(model, cases)}
+    for run in [*runs.values()] * 3:
+        run()
+    device = device_us(runs, len(cases))
+    return {
+        **{f"host: {side}": us for side, us in host.items()},
+        **{f"GPU: {name}": us for name, us in device.items()},
+        "graph / JAX": device["graph"] / device["JAX"],
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.host", description=__doc__)
+    parser.add_argument("--models", type=listed(find_models), default="granite,qwen3")
+    parser.add_argument("--tokens", type=listed(positive), default="1")
+    parser.add_argument("--pack", type=Path, help="vLLM's archive from bench.pack")
+    args = parser.parse_args(argv)
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU, and torch finds none")
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.pack:
+            pack.activate(args.pack, Path(scratch))
+        sides = ["jmoe", "vllm"] if SIDES["vllm"].installed() else ["jmoe"]
+        print(f"Microseconds per call on {torch.cuda.get_device_name()}.\n")
+        cells = [(m, tokens) for models in args.models for m in models for tokens in args.tokens]
+        for index, (model, tokens) in enumerate(cells):
+            row = measure(model, tokens, sides)
+            if not index:
+                print("| model | tokens |", " | ".join(row), "|\n|---|", "---:|" * (len(row) + 1))
+            values = " | ".join(f"{value:.2f}" for value in row.values())
+            print(f"| {model.name} | {tokens} | {values} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

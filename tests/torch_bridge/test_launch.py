@@ -1,0 +1,175 @@
+"""Lowering and launching. Without a GPU, host functions stand in for the compiled kernels."""
+
+import contextlib
+import ctypes
+import struct
+from concurrent.futures import Future
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jmoe.device import H100
+from tests.torch_bridge.oracle import CPU, E, K, Place, leaves
+from torch_bridge import (
+    bucket,
+    fused_experts,
+    fused_moe,
+    fused_topk,
+    grouped_mm,
+    launch,
+    moe_align_block_size,
+    mosaic,
+    schedule_cache,
+)
+from torch_bridge.lowering import Spec, lower
+
+WORDS = Spec((128,), "int32")
+
+
+def increment(x):
+    def body(x_gmem, out_gmem):
+        out_gmem[...] = x_gmem[...] + 1
+
+    return plgpu.kernel(body, out_type=jax.typeof(x))(x)
+
+
+def twice(inputs):
+    once = jax.jit(increment)(inputs["x"].reshape(-1))
+    result = increment(once)
+    return {"result": result, "again": result[None], "flags": inputs["flags"]}
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Has every kernel run as the given function of its buffers' addresses."""
+
+    def install(function):
+        kernel = Future()
+        kernel.set_result(lambda _, words: function(*struct.unpack(f"{len(words) // 8}Q", words)))
+        monkeypatch.setattr(mosaic, "compile_kernel", lambda module, device: kernel)
+        monkeypatch.setattr(mosaic, "context_of", lambda device: contextlib.nullcontext())
+        monkeypatch.setattr(launch, "current_stream", lambda device: 0)
+
+    return install
+
+
+def increment_on_host(source, destination, _):
+    words = ctypes.c_int32 * 128
+    words.from_address(destination)[:] = [word + 1 for word in words.from_address(source)]
+
+
+def test_a_function_of_pytrees(place, stand_in):
+    if place is CPU:
+        stand_in(increment_on_host)
+    x = torch.arange(256, dtype=torch.int32, device=place.device).view(8, 32)[:, ::2]
+    inputs = {"x": x, "flags": x > 9, "unused": x.long()}
+    function = launch.Function(twice, inputs, device=x.device)
+    outputs = function(inputs)
+    assert torch.equal(outputs["result"], x.flatten() + 2)
+    assert torch.equal(outputs["again"], x.reshape(1, -1) + 2)
+    assert torch.equal(outputs["flags"], x > 9)
+    assert function.program.schedule.scratch_bytes == 512
+    with pytest.raises(ValueError, match="int64"):
+        function(inputs | {"x": x.long()})
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x: increment(x + 1), "add"),
+        (lambda x: increment(x).reshape(8, 16).T, "transpose"),
+        (lambda x: increment(jnp.zeros_like(x)), "broadcast_in_dim"),
+    ],
+)
+def test_an_xla_operation_is_named(function, name):
+    with pytest.raises(ValueError, match=f"XLA's stablehlo.{name}"):
+        lower(lambda x: [function(x)], [WORDS])
+
+
+@pytest.mark.parametrize(
+    ("version", "order"),
+    [("0.11.2", "function stream buffers"), ("0.12.1", "kernel function stream buffers device")],
+)
+def test_each_release_gets_its_own_arguments(version, order):
+    received, names = {}, order.split()
+
+    def record(*words):
+        received.update(zip(names, words, strict=True))
+        received["buffers"] = ctypes.string_at(received["buffers"], 3)
+
+    types = [ctypes.c_int if name == "device" else ctypes.c_void_p for name in names]
+    entry = ctypes.CFUNCTYPE(None, *types)(record)
+    mosaic.BINDERS[version]([11, ctypes.cast(entry, ctypes.c_void_p).value, 22], 3)(2**40, b"a\0c")
+    expected = {"function": 11, "kernel": 22, "device": 3, "stream": 2**40, "buffers": b"a\0c"}
+    assert received == {name: expected[name] for name in names}
+
+
+def test_a_release_that_was_not_read_is_not_launched(monkeypatch):
+    monkeypatch.setattr(mosaic, "_plugin", lambda: ("jax_plugins.xla_cuda13", "0.12.9"))
+    assert "0.12.9 is not known" in mosaic.unavailable()
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff" * 64, None], ids=["empty", "garbage", "cut"])
+def test_schedules_are_kept_on_disk(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("JMOE_CACHE_DIR", str(tmp_path))
+    schedule = lower(lambda x: [increment(increment(x)), x], [WORDS])
+    assert schedule_cache.cached("key", lambda: schedule) is schedule
+    assert schedule_cache.cached("key", pytest.fail) == schedule
+    [path] = tmp_path.glob("*/*")
+    path.write_bytes(path.read_bytes()[:-9] if damage is None else damage)
+    assert schedule_cache.cached("key", lambda: schedule) is schedule
+    assert schedule_cache.cached("key", pytest.fail) == schedule
+    monkeypatch.setattr(schedule_cache, "_FINGERPRINT", b"other sources")
+    assert schedule_cache.cached("key", lambda: schedule) is schedule
+
+
+@pytest.mark.parametrize("folder", ["", "file/below"], ids=["off", "unwritable"])
+def test_the_disk_is_optional(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JMOE_CACHE_DIR", folder)
+    (tmp_path / "file").touch()
+    schedule = lower(lambda x: [x], [WORDS])
+    assert schedule_cache.cached("key", lambda: schedule) is schedule
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.fixture
+def launches(stand_in, monkeypatch, compiled):
+    """Sends CPU tensors the way of an H100's, and lists the addresses that each kernel is given."""
+    found = []
+    stand_in(lambda *addresses: found.append(addresses))
+    monkeypatch.setattr(bucket, "device_of", lambda device: H100)
+    monkeypatch.setattr(
+        bucket.Bucket, "_is_launched", lambda self, chosen: chosen.backend == "pallas"
+    )
+    return found
+
+
+HALF = Place("cpu", torch.bfloat16)
+
+
+def test_decoding_takes_at_most_four_launches_on_the_callers_weights(launches):
+    x, w1, w2, logits = HALF.layer(1)
+    out = fused_moe(x, w1, w2, logits, K)
+    assert 1 <= len(launches) <= 4
+    assert {w1.data_ptr(), w2.data_ptr(), out.data_ptr()} <= {a for call in launches for a in call}
+
+
+@pytest.mark.parametrize("op", ["fused_experts", "fused_topk", "grouped_mm", "align"])
+def test_every_op_is_made_of_kernels_alone(launches, op):
+    x, w1, w2, weights, ids = leaves(*HALF.routed(5))
+    calls = {
+        "fused_experts": lambda: fused_experts(x, w1, w2, weights, ids.long()),
+        "fused_topk": lambda: fused_topk(x, x, K, True)[0],
+        "grouped_mm": lambda: grouped_mm(x, w1.mT, torch.arange(E)),
+        "align": lambda: moe_align_block_size(ids, 16, E)[0],
+    }
+    out = calls[op]()
+    forward = len(launches)
+    if out.requires_grad:
+        out.sum().backward()
+    assert forward > 0
+    assert (len(launches) > forward) == (op != "align")
