@@ -83,7 +83,7 @@ class _Launches:
     def timer(self, cases: Sequence[Case]) -> Timer:
         graph = torch.cuda.CUDAGraph()
         pool = next((other.pool() for other, at in _graphs.items() if at == self.device), None)
-        # Unlike this, `torch.cuda.graph` collects garbage first, which takes longer than a heat.
+        # `torch.cuda.graph` would also empty the allocator's cache, once for each candidate.
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             for case in cases:
