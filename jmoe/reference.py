@@ -54,7 +54,7 @@ def fused_experts(
     x = jnp.asarray(x, jnp.float32)[..., None, :]
     weights = jnp.asarray(routing[0], jnp.float32)[..., None]
     count = experts.w2.shape[0]
-    ids = _local_ids(jnp.asarray(routing[1]), count, expert_map)[..., None]
+    ids = _local_ids(routing[1], expert_map)[..., None]
 
     @jax.checkpoint
     def add_expert(total: Array, indexed: tuple[Array, tuple]) -> tuple[Array, None]:
@@ -135,12 +135,12 @@ def _select(logits: Array, router: Router) -> Array:
     return order[..., : router.top_k].astype(jnp.int32)
 
 
-def _local_ids(ids: Array, count: int, expert_map: ArrayLike | None) -> Array:
+def _local_ids(ids: ArrayLike, expert_map: ArrayLike | None) -> Array:
     """Ids as float32, where no integer wraps. Only a valid one equals an expert's index."""
-    exact = ids.astype(jnp.float32)
+    exact = jnp.asarray(ids, jnp.float32)
     if expert_map is None:
         return exact
-    local = jnp.asarray(expert_map).astype(jnp.float32)
+    local = jnp.asarray(expert_map, jnp.float32)
     known = (exact >= 0) & (exact < len(local))
     return jnp.where(known, local[jnp.where(known, exact, 0).astype(jnp.int32)], -1)
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jmoe.backends import Tactic
@@ -46,7 +47,14 @@ def matmul(operands: MatmulOperands, *, backend: str | None, tactic: Tactic | No
 
 def _call(options: Options, operands: AnyOperands) -> Any:
     sharding.check_concrete(operands)
-    return _transformed(options, operands)
+    return _transformed(options, jax.tree.map(_saturated, operands))
+
+
+def _saturated(array: Any) -> Any:
+    """With x64 off `jit` keeps the low half of NumPy's 64-bit ids, which could make one valid."""
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize == 8:
+        return array.clip(-(2**31) if array.dtype.kind == "i" else 0, 2**31 - 1)
+    return array
 
 
 @jax.jit

@@ -12,13 +12,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
     SdyShardingRule,
     custom_partitioning,
 )
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jmoe.transforms.trees import (
     PER_TOKEN,
@@ -48,11 +49,12 @@ def check_concrete(operands: AnyOperands) -> None:
 def known(function: Callable, operands: AnyOperands) -> Any:
     """`function(operands)`, on each token shard that the operands' types show."""
     types = jax.tree.map(jax.typeof, operands)
-    meshes = [t.sharding.mesh for t in jax.tree.leaves(types) if t.sharding.mesh.explicit_axes]
-    if not meshes:
+    meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in jax.tree.leaves(types))]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
         # Casting here, outside the `custom_vjp`, is what sums a replicated weight's gradient.
         return function(vary_like(operands, operands))
-    mesh, tokens = meshes[0], _token_spec(types, token_rank(operands))
+    tokens = _token_spec(types, token_rank(operands))
     specs = map_named(lambda name, _: tokens if name in PER_TOKEN else PartitionSpec(), operands)
     operands = jax.tree.map(
         lambda a, spec: jax.reshard(a, NamedSharding(mesh, spec)), operands, specs
@@ -80,18 +82,21 @@ def deferred(whole: Callable, shard: Callable, inputs: dict[str, Any]) -> dict[s
 
     Both return a dictionary. Of a shard's results, those that are not per token are summed.
     """
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes:
-        if open_axes := [axis for axis in mesh.auto_axes if mesh.shape[axis] > 1]:
+    context = jax.sharding.get_abstract_mesh()
+    if context.manual_axes:
+        if open_axes := [axis for axis in context.auto_axes if context.shape[axis] > 1]:
             raise ValueError(
-                f"This call is inside a shard_map that leaves the mesh axes {open_axes} to XLA, "
-                f"which may shard its operands. Add them to axis_names. {_REMEDY}"
+                f"The mesh axes {open_axes} are automatic while others are manual or explicit, so "
+                f"XLA could shard the operands unseen. Give all axes one type. {_REMEDY}"
             )
         return whole(**inputs)
     rank = token_rank(inputs["operands"])
 
     def partition(mesh: Any, inputs: tuple[dict[str, Any]], results: dict[str, Any]) -> tuple:
-        tokens = _token_spec(inputs[0]["operands"], rank)
+        operands = inputs[0]["operands"]
+        if mesh.empty:
+            mesh, operands = _with_named_shardings(operands, context)
+        tokens = _token_spec(operands, rank)
         axes = tuple(jax.tree.leaves(tuple(tokens)))
 
         def place(name: str, array: Any) -> NamedSharding:
@@ -113,6 +118,29 @@ def deferred(whole: Callable, shard: Callable, inputs: dict[str, Any]) -> dict[s
     rule = _rule(inputs, jax.eval_shape(whole, **inputs), rank)
     call.def_partition(partition, sharding_rule=rule)
     return call(inputs)
+
+
+def _with_named_shardings(arrays: Any, context: AbstractMesh) -> tuple[Mesh, Any]:
+    """Where no argument of the `jit` names a mesh, XLA says only which device holds which slice."""
+    first = jax.tree.leaves(arrays)[0]
+    devices = list(first.sharding.devices_indices_map(first.shape))
+    sizes = dict(context.shape) or {"devices": len(devices)}
+    mesh = Mesh(np.reshape(devices, tuple(sizes.values())), tuple(sizes))
+    # The devices one step from the first, whose slices show what each mesh axis splits.
+    neighbours = {
+        name: mesh.devices.take([1], i, mode="clip").flat[0] for i, name in enumerate(sizes)
+    }
+
+    def named(array: Any) -> jax.ShapeDtypeStruct:
+        slices = array.sharding.devices_indices_map(array.shape)
+        spec = []
+        for axis in range(array.ndim):
+            starts = {name: slices[device][axis].start for name, device in neighbours.items()}
+            splitting = [name for name in starts if starts[name]]
+            spec.append(tuple(sorted(splitting, key=lambda name: -starts[name])) or None)
+        return array.update(sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return mesh, jax.tree.map(named, arrays)
 
 
 def _rule(inputs: Any, results: Any, rank: int) -> SdyShardingRule:

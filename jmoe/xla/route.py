@@ -66,7 +66,8 @@ def _select(logits: Array, router: Router) -> Array:
     # Every score rises with its logit, and logits still differ where float32 scores saturate.
     keys, counted = logits, 1
     if router.selection_bias is not None:
-        keys, counted = _scores(logits, router) + router.selection_bias.astype(jnp.float32), 2
+        bias = router.selection_bias.astype(jnp.float32)[None]
+        keys, counted = _scores(logits, router) + bias, 2
     if router.top_groups == router.groups:
         return _top(keys, router.top_k)[1]
 

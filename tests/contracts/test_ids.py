@@ -72,6 +72,11 @@ def test_64_bit_ids_and_maps_are_not_narrowed(backend):
     assert_forward(y, case.routed([[-1, -1, -1], [-1, -1, 1]], wide.routing.weights))
 
 
+def test_numpys_64_bit_ids_are_not_narrowed_with_x64_off():
+    case = make_case(2, **SMALL).routed(np.int64([[2**32, -(2**32)], [2**40 + 1, 2**62 + 2]]))
+    assert_zero((call(case, backend="xla"), call(case, jmoe.reference)))
+
+
 def test_a_narrow_negative_id_does_not_reach_a_high_expert(compiled_backend):
     case = make_case(2, count=257, **SMALL).routed(np.int8([[-1, -128], [127, -2]]))
     y = jax.device_get(call(case, backend=compiled_backend))

@@ -21,6 +21,7 @@ from tests.layers import (
     on_cpu,
     oracle_train,
     pull_back,
+    train,
 )
 
 BACKENDS = ["xla", pytest.param("pallas", marks=pytest.mark.gpu)]
@@ -145,6 +146,20 @@ def test_a_scan_over_checkpointed_layers(backend, dtype, tolerance):
 def test_eager_gradients():
     case = make_case(model=24, hidden=40)
     assert_trained(pull_back(functools.partial(call, backend="xla"), case), case)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+def test_tracing_under_jaxs_strictest_settings(backend):
+    router = jmoe.Router(2, score="sigmoid", selection_bias=np.zeros(6, np.float32), groups=2)
+    case = make_case(count=6, router=router, biases=True)._replace(mask=np.ones(19, bool))
+    with (
+        device.target(device.H100),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.checking_leaks(),
+    ):
+        results = jax.eval_shape(functools.partial(train, backend=backend), case)
+    assert results["x"].shape == case.x.shape
 
 
 def test_a_loss_that_uses_only_the_ids_has_zero_gradient():

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jmoe
-from tests.layers import assert_close, assert_trained, call, make_case, oracle_train, pull_back
+from tests.layers import assert_close, assert_forward, assert_trained, call, make_case, pull_back
 from tests.pallas.offline import h100s, lower_for_h100
 
 KINDS = [AxisType.Auto, AxisType.Explicit]
@@ -121,8 +121,22 @@ def test_an_eager_map_over_sharded_tokens_with_replicated_logits(kind):
     y = jax.vmap(lambda x, logits: call(sharded._replace(x=x, logits=logits)))(
         sharded.x, sharded.logits
     )
-    assert_close(y, oracle_train(case)["y"], 1e-5)
+    assert_forward(y, case)
     assert y.sharding.is_equivalent_to(sharded.x.sharding, 3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tokens", [P(), P(("b", "a"))], ids=str)
+def test_a_mesh_that_only_the_context_names(kind, tokens):
+    case, mesh = make_case(8, **SMALL), cpu_mesh(kind)
+    place = jax.reshard if kind == AxisType.Explicit else jax.lax.with_sharding_constraint
+    with jax.set_mesh(mesh):
+        run = jax.jit(lambda case: call(case._replace(x=place(case.x, tokens))))
+        compiled = run.lower(case).compile()
+        y = compiled(case)
+    assert not collectives(compiled)
+    assert y.sharding.is_equivalent_to(NamedSharding(mesh, tokens), 2)
+    assert_forward(y, case)
 
 
 def test_a_scan_over_layers_holds_no_residuals_of_the_whole_batch():
