@@ -11,6 +11,7 @@ import torch
 from jax import Array
 
 from jmoe import device as devices
+from jmoe.experts import LAYOUTS, layout_hint
 from jmoe.transforms.passes import Direction, Pass
 from jmoe.tuning import scope as scopes
 from jmoe.tuning.scope import Scope
@@ -50,16 +51,27 @@ class Bucket:
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self.scope = Scope()  # That of the latest forward pass, which governs the backward pass.
+        # Autograd's thread has no scope of its own, so it takes the latest forward pass's.
+        self.scope, self._trained = Scope(), False
         self._computation = COMPUTATIONS[signature.op.name]
         self._card = device_of(signature.device)
         self._inputs = [spec for _, spec in signature.specs]
-        self._operands = self._evaluate(self._computation.operands)
+        try:
+            self._operands = self._evaluate(self._computation.operands)
+        except ValueError as error:
+            if any(layout_hint(layout) in str(error) for layout in LAYOUTS):
+                error.add_note("From torch, pass their transposes, w.mT. That makes no copy.")
+            raise
         self._executables: dict[tuple[Any, ...], Executable] = {}
         # A new scope costs a look-up in its tables, and a compile only if the tactic is new.
         self.forward = functools.lru_cache(maxsize=16)(self._forward)
         self.backward = functools.lru_cache(maxsize=16)(self._backward)
         self._passes = functools.lru_cache(maxsize=16)(self._choose)
+
+    def remember(self, scope: Scope, keep: bool) -> None:
+        """A call without gradients counts only if it may be reentrant checkpointing's first."""
+        if keep or not self._trained:
+            self.scope, self._trained = scope, keep
 
     @functools.cached_property
     def residuals(self) -> list[Spec]:
@@ -83,7 +95,7 @@ class Bucket:
         chosen, (results, saved_like) = self._passes(scope, True)[1], self._kept
 
         def function(call: Call, cotangent: Array, *residuals: Array) -> list[Array]:
-            saved = jax.tree.structure(saved_like).unflatten(residuals)
+            saved = jax.tree.unflatten(jax.tree.structure(saved_like), residuals)
             found = self._computation.backward(call, chosen, saved, cotangent, frozenset(wanted))
             return [found[name] for name in wanted]
 

@@ -102,6 +102,8 @@ class Function:
     def __init__(
         self, function: Callable[..., Any], *examples: Any, device: torch.device | None = None
     ) -> None:
+        self._in_tree: Any
+        self._out_tree: Any
         leaves, self._in_tree = jax.tree.flatten(examples)
 
         def flat(*arrays: jax.Array) -> list[jax.Array]:

@@ -45,7 +45,7 @@ def grouped_mm(lhs: Tensor, rhs: Tensor, offs: Tensor, *, backend: str | None = 
             f"{tuple(rhs.shape)}. For the other forms use torch.nn.functional.grouped_mm."
         )
     layout, lhs, [rhs] = prepare("in_out", lhs, rhs)
-    return ops.grouped_matmul(lhs, rhs, offs, layout, backend)  # type: ignore[no-any-return]
+    return ops.grouped_matmul(lhs, rhs, offs, layout, backend)
 
 
 def check_tensors(**tensors: object) -> None:

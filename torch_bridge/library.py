@@ -83,7 +83,7 @@ def _define_forward(op: Op, schema: str) -> Callable[..., Any]:
     name = _LIBRARY.define(f"_{op.name}{schema}", tags=torch.Tag.pt2_compliant_tag)
     _LIBRARY.impl(name, forward, "CompositeExplicitAutograd")
     torch.library.register_fake(f"jmoe::{name}", op.fake, lib=_LIBRARY)
-    return getattr(torch.ops.jmoe, name).default  # type: ignore[no-any-return]
+    return getattr(torch.ops.jmoe, name).default
 
 
 def _with_autograd(
@@ -142,7 +142,7 @@ def _define_saving(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
     )
     saving.register_fake(fake)
     saving.register_autograd(backward, setup_context=save)
-    return getattr(torch.ops.jmoe, f"_{op.name}_saving").default  # type: ignore[no-any-return]
+    return getattr(torch.ops.jmoe, f"_{op.name}_saving").default
 
 
 def _define_backward(op: Op, parameters: str) -> Callable[..., list[Tensor]]:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from jmoe.tuning import bucket_of
 from jmoe.tuning import scope as scopes
-from jmoe.tuning.scope import Scope
 from torch_bridge import ahead
 from torch_bridge.bucket import PER_TOKEN, Bucket, Signature, bucket_for
 from torch_bridge.computations import COMPUTATIONS
@@ -39,10 +38,12 @@ def forward(op: Op, args: Sequence[Any], keep: bool = False) -> list[Tensor]:
     (bucket, tokens, results, shapes), tensors = _locate(op, args)
     if not tokens:
         return [torch.zeros_like(result, device=tensors[0].device) for result in results]
-    # Activation checkpointing repeats a forward pass on autograd's thread, which has no scope.
-    if torch._C._current_graph_task_id() == -1:
-        bucket.scope = scopes.current()
-    scope = _safe_scope(bucket)
+    if torch._C._current_graph_task_id() != -1:  # Checkpointing is repeating an earlier call.
+        scope = bucket.scope.without_tuner()
+    else:
+        bucket.remember(scope := scopes.current(), keep)
+        if scope.tuner is not None and capturing(bucket.signature.device):
+            scope = scope.without_tuner()
     executable = bucket.forward(scope, keep)
     if ahead.warming:
         ahead.note(bucket.signature, tokens, keep, lambda other: other.forward(scope, keep))
@@ -63,7 +64,7 @@ def backward(
             f"The cotangent and residuals of {op.name} must be {expected} on {device}, got "
             f"{[(Spec.of(tensor), tensor.device) for tensor in extras]}."
         )
-    scope = _safe_scope(bucket)
+    scope = bucket.scope.without_tuner()
     executable = bucket.backward(scope, wanted)
     if ahead.warming:
         ahead.note(bucket.signature, tokens, wanted, lambda other: other.backward(scope, wanted))
@@ -89,15 +90,6 @@ def fake_residuals(op: Op, args: Sequence[Any]) -> list[Tensor]:
     options = tuple(int(o) if isinstance(o, torch.SymInt) else o for o in args[len(op.tensors) :])
     residuals = bucket_for(_signature(op, options, metadata)).residuals
     return [first.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in residuals]
-
-
-def _safe_scope(bucket: Bucket) -> Scope:
-    """The bucket's scope, less its tuner where nothing may be timed."""
-    scope = bucket.scope
-    if scope.tuner is None:
-        return scope
-    in_backward = torch._C._current_graph_task_id() != -1
-    return scope.without_tuner() if in_backward or capturing(bucket.signature.device) else scope
 
 
 def _locate(op: Op, args: Sequence[Any]) -> tuple[_Site, list[Tensor]]:

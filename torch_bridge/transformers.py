@@ -63,14 +63,7 @@ def recognise(module: Any) -> Activation | None:
     if not module.has_gate:
         name = _act_fn(module)
         return None if name is None else Activation(None, name)
-    method = module._apply_gate
-    if not isinstance(method, MethodType) or method.__self__ is not module:
-        return None
-    function = method.__func__
-    if not function.__module__.startswith("transformers."):
-        return None
-    # The code's own name, which unlike the function's is not handed on to a wrapper.
-    owner = function.__code__.co_qualname.removesuffix("._apply_gate")
+    owner = _gate_owner(module)
     if owner == "_default_apply_gate":
         name = _act_fn(module)
         return None if name is None else Activation("first", name)
@@ -85,6 +78,17 @@ def recognise(module: Any) -> Activation | None:
     if owner == "DeepseekV4Experts" and _act_fn(module) == "silu":
         return Activation("first", "swiglu", limit=module.limit)
     return None
+
+
+def _gate_owner(module: Any) -> str | None:
+    """The class in transformers that defines the module's gate, or the default gate's name."""
+    method = module._apply_gate
+    if not isinstance(method, MethodType) or method.__self__ is not module:
+        return None
+    if not method.__func__.__module__.startswith("transformers."):
+        return None
+    # The code's own name, which unlike the function's is not handed on to a wrapper.
+    return method.__func__.__code__.co_qualname.removesuffix("._apply_gate")
 
 
 def _act_fn(module: Any) -> str | None:

@@ -76,7 +76,7 @@ def align(
     return launch(
         body,
         (plan, labels, live_tokens),
-        Aligned(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)),
+        Aligned._make(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes),
         (plgpu.SMEM((experts + 1,), jnp.int32),) * 2,
         name="align",
         target=target,

@@ -85,6 +85,9 @@ def test_a_table_governs_both_passes_on_any_thread(tactics):
     tactics.clear()
     with jmoe.use_tactics(table, strict=True):
         out = torch.utils.checkpoint.checkpoint(moe, *tensors, use_reentrant=False)
+    with torch.no_grad():
+        moe(*tensors)  # An evaluation in between has a tactic of its own, and no say.
+    assert tactics.pop()[1] != XlaTactic(3)
     thread = threading.Thread(target=out.sum().backward)
     thread.start()
     thread.join()

@@ -197,6 +197,12 @@ def test_nothing_is_ignored(change, error, message):
         fused_experts(**dict(zip(names, CPU.routed(5), strict=True)) | change)
 
 
+def test_weights_in_jaxs_layout_are_named():
+    x, w1, w2, logits = CPU.layer(5)
+    with pytest.raises(ValueError, match=r"(?s)in_out.*w\.mT"):
+        fused_moe(x, w1.mT.contiguous(), w2.mT.contiguous(), logits, K)
+
+
 def test_other_forms_of_grouped_mm_are_refused():
     with pytest.raises(ValueError, match=r"rhs \[G, K, N\]"):
         grouped_mm(torch.ones(4, 8), torch.ones(8, 4), torch.tensor([8]))

@@ -1,5 +1,6 @@
 """The top-k functions and block alignment."""
 
+import importlib
 import itertools
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.torch_bridge.oracle import CPU, assert_close, assert_same_gradients
+from tests.torch_bridge.oracle import CPU, GPU, assert_close, assert_same_gradients
 from torch_bridge import fused_topk, fused_topk_bias, grouped_topk, moe_align_block_size
 
 SCORES = {
@@ -169,3 +170,27 @@ def test_alignment_kernel_in_the_interpreter():
     arguments = ids.int(), torch.tensor(EXPERT_MAP).int(), 12, 7, *options[1:]
     results = torch.ops.jmoe.align_blocks(*arguments, backend="interpret")
     assert [result.tolist() for result in results] == aligned(ids, 12, 7, *options)
+
+
+@pytest.mark.gpu
+def test_results_equal_those_of_vllms_own_kernels():
+    pytest.importorskip("vllm_moe", reason="needs vLLM's archive from bench.pack on PYTHONPATH")
+    importlib.import_module("bench.sides.vllm").library()
+    logits = GPU.logits(5, 12)
+    ours = fused_topk(logits, logits, 3, False)
+    theirs = [torch.empty_like(result) for result in ours]
+    torch.ops._moe_C.topk_softmax(*theirs, logits, False, None, None)
+    assert_close(ours[0], theirs[0], 1e-5)
+    assert all(map(torch.equal, ours[1:], theirs[1:]))
+
+    ids, expert_map = (
+        torch.randint(7, (1100, 3), device="cuda"),
+        torch.tensor(EXPERT_MAP).int().cuda(),
+    )
+    ours = moe_align_block_size(ids, 16, 7, expert_map, False, True, True)
+    theirs = [torch.empty_like(result) for result in ours]
+    torch.ops._moe_C.moe_align_block_size(ids, 7, 16, *theirs[:3], expert_map, theirs[3])
+    assert all(map(torch.equal, ours[1:], theirs[1:]))
+    experts = ours[1].repeat_interleave(16)[: len(ours[0])]
+    # vLLM leaves the order within an expert to its atomics.
+    assert torch.equal(*((experts * 2**16 + r[0]).sort().values for r in (ours, theirs)))
