@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -88,12 +89,12 @@ def test_capture_needs_a_warm_up_and_times_nothing(compiled):
 
 def test_no_row_past_the_last_token_is_read_or_written(monkeypatch):
     """Every buffer, the results too, is the start of a longer one that holds NaN."""
-    tails, empty = [], torch.empty
+    tails = []
 
     def guarded(shape, **options):
-        if options.get("device") == "meta" or isinstance(shape, int) or shape[0] != 300:
-            return empty(shape, **options)
-        whole = empty((512, *shape[1:]), **options).fill_(torch.nan)
+        if isinstance(shape, int) or shape[0] != 300:
+            return torch.empty(shape, **options)
+        whole = torch.empty((512, *shape[1:]), **options).fill_(torch.nan)
         tails.append(whole[300:])
         return whole[:300]
 
@@ -106,7 +107,7 @@ def test_no_row_past_the_last_token_is_read_or_written(monkeypatch):
     noise = torch.randn(expected[0].shape, generator=torch.Generator().manual_seed(1))
     cotangent = in_longer(noise.to(*GPU))
     with monkeypatch.context() as patch:
-        patch.setattr(launch.torch, "empty", guarded)
+        patch.setattr(launch, "torch", SimpleNamespace(**vars(torch) | {"empty": guarded}))
         out = moe(*views)
         found = out, *torch.autograd.grad(out, views, cotangent)
     for actual, exact in zip(found, expected, strict=True):
