@@ -9,6 +9,7 @@ import codecs
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -20,7 +21,6 @@ from flax import nnx
 from jax import Array
 
 import jmoe
-from jmoe.cli.common import positive
 from jmoe.nnx import MoE
 
 HEAD = 32
@@ -76,17 +76,32 @@ def train(data: np.ndarray, args: argparse.Namespace, backend: str | None) -> It
     """Yields the mean loss of each window. All backends get the same weights and batches."""
     adamw = optax.adamw(optax.linear_schedule(1e-4, 2e-3, transition_steps=WINDOW))
     update_rule = optax.chain(optax.clip_by_global_norm(1.0), adamw)
-    # On a GPU, each of the many small initialisers would take longer to compile than to run.
-    with jax.default_device(jax.devices("cpu")[0]):
-        model = LanguageModel(args, backend, nnx.Rngs(0))
-        optimizer = nnx.Optimizer(model, update_rule, wrt=nnx.Param)
-    nnx.update((model, optimizer), jax.device_put(nnx.state((model, optimizer)), jax.devices()[0]))
 
+    @nnx.jit  # One compile, rather than one for each initialiser.
+    def initialise() -> tuple[LanguageModel, nnx.Optimizer]:
+        model = LanguageModel(args, backend, nnx.Rngs(0))
+        return model, nnx.Optimizer(model, update_rule, wrt=nnx.Param)
+
+    model, optimizer = initialise()
     samples = np.lib.stride_tricks.sliding_window_view(data, args.context + 1)
     starts = np.random.default_rng(0).integers(len(samples), size=(args.steps, args.batch))
     for window in np.split(starts, range(WINDOW, args.steps, WINDOW)):
         losses = [train_step(model, optimizer, samples[rows].astype(np.int32)) for rows in window]
         yield float(np.mean(jax.device_get(losses)))
+
+
+def train_together(data: np.ndarray, args: argparse.Namespace) -> np.ndarray:
+    """The losses [window, backend]. With a thread each, the backends compile at the same time."""
+    runs = [train(data, args, backend) for backend in args.backends]
+    names = ", ".join(backend or "the default backend" for backend in args.backends)
+    print(f"Training with {names} on {jax.devices()[0].device_kind}")
+    rows, start = [], time.perf_counter()
+    with ThreadPoolExecutor(len(runs)) as pool:
+        for step in [*range(WINDOW, args.steps, WINDOW), args.steps]:
+            rows.append(list(pool.map(next, runs)))
+            losses = "  ".join(f"loss {loss:.4f}" for loss in rows[-1])
+            print(f"step {step:5}  {losses}  {time.perf_counter() - start:6.1f} s", flush=True)
+    return np.array(rows)
 
 
 def read_bytes(path: Path | None, context: int) -> np.ndarray:
@@ -97,6 +112,12 @@ def read_bytes(path: Path | None, context: int) -> np.ndarray:
     if len(raw) <= context:
         raise ValueError(f"the text has {len(raw)} bytes, but needs more than --context={context}")
     return np.frombuffer(raw, np.uint8)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -119,20 +140,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.width % HEAD:
         parser.error(f"--width must be a multiple of {HEAD}, got {args.width}")
-    curves = np.zeros((len(args.backends), -(-args.steps // WINDOW)))
     try:
-        data = read_bytes(args.text, args.context)
-        for curve, backend in zip(curves, args.backends, strict=True):
-            start = time.perf_counter()
-            print(f"{backend or 'default'} backend on {jax.devices()[0].device_kind}")
-            for window, loss in enumerate(train(data, args, backend)):
-                step, seconds = min(args.steps, (window + 1) * WINDOW), time.perf_counter() - start
-                print(f"step {step:5}  loss {loss:.4f}  {seconds:6.1f} s", flush=True)
-                curve[window] = loss
+        curves = train_together(read_bytes(args.text, args.context), args)
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    gap = np.abs(curves / curves[0] - 1).max()
-    if len(curves) > 1:
+    gap = np.abs(curves / curves[:, :1] - 1).max()
+    if len(args.backends) > 1:
         print(f"The curves differ by at most {gap:.2%}; {AGREEMENT:.0%} is allowed.")
     return 0 if gap < AGREEMENT else 1
 

@@ -20,7 +20,7 @@ def test_it_learns_a_text(tmp_path, capsys):
 @pytest.mark.parametrize(("last", "status"), [(2.03, 0), (2.05, 1), (float("nan"), 1)])
 def test_curves_that_part_fail(monkeypatch, last, status):
     curves = {"xla": [3.0, 2.0], "pallas": [3.0, last]}
-    monkeypatch.setattr(train_lm, "train", lambda data, args, backend: curves[backend])
+    monkeypatch.setattr(train_lm, "train", lambda data, args, backend: iter(curves[backend]))
     assert train_lm.main(["--steps=40", "--backends", *curves]) == status
 
 
@@ -40,5 +40,5 @@ def test_a_short_text_is_refused(tmp_path, capsys):
 @pytest.mark.gpu
 def test_the_kernels_follow_xlas_curve(capsys):
     assert train_lm.main(["--backends", "xla", "pallas"]) == 0
-    first, *_, last = losses(capsys)[10:]
+    first, *_, last = losses(capsys)[1::2]
     assert last < 0.6 * first
