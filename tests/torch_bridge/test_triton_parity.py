@@ -45,17 +45,19 @@ class Case:
     ids: str = "routed"  # Or "wild": repeated, negative and too large.
 
 
+# The Pallas interpreter takes many seconds over each case.
 CASES = {
-    "plain": Case(),
-    "one token": Case(tokens=1, dtype=torch.float16),
-    "skewed": Case(skew=1.5, renormalize=False, activation="gelu"),
-    "one expert takes all": Case(tokens=70, top_k=1, skew=20, activation="relu2_no_mul"),
-    "gpt-oss": Case(activation="swigluoai", biases=True, dtype=torch.float16),
-    "llama-4": Case(top_k=1, weight_on_input=True, renormalize=False, sharded=True),
-    "wild ids": Case(ids="wild", sharded=True, biases=True, activation="gelu_tanh"),
+    "skewed": Case(skew=3, hidden=64),
+    "gpt-oss": Case(activation="swigluoai", biases=True, dtype=torch.float16, hidden=64),
+    "wild ids": Case(ids="wild", sharded=True, activation="relu2_no_mul", hidden=64),
 }
 GPU_CASES = {
     **CASES,
+    "plain": Case(),
+    "one token": Case(tokens=1, dtype=torch.float16),
+    "not renormalised": Case(skew=1.5, renormalize=False, activation="gelu"),
+    "one expert takes all": Case(tokens=300, top_k=1, skew=20),
+    "llama-4": Case(top_k=1, weight_on_input=True, renormalize=False, sharded=True),
     **{name: Case(activation=name, tokens=130, biases=True) for name in ACTIVATIONS},
     "granite, skewed": Case(tokens=2000, experts=32, top_k=8, width=1024, hidden=512, skew=3),
     "many experts": Case(tokens=16, experts=160, top_k=6, width=320, dtype=torch.float16),
