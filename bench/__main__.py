@@ -121,7 +121,7 @@ def benchmark(args: argparse.Namespace, scratch: Path) -> runner.Record:
         pack.activate(archive, scratch)
     sides = choose_sides(args.peers, train=args.train)
     if not all(map(importlib.util.find_spec, ("torch", "triton"))):
-        raise ValueError("the benchmark needs torch and Triton: pip install 'jmoe[bench]'")
+        raise ValueError("the benchmark needs torch and Triton: pip install '.[bench]'")
     import torch
 
     if not torch.cuda.is_available():

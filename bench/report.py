@@ -26,7 +26,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def ratios(cells: Iterable[Record], above: str, below: str) -> list[float]:
     """One side's time over another's, or the floor's, in each cell that has both."""
     times = (
-        {"floor": cell.get("floor_us")} | {side: it["us"] for side, it in cell["sides"].items()}
+        {"floor": cell.get("floor_us", 0)} | {side: it["us"] for side, it in cell["sides"].items()}
         for cell in cells
     )
     return [time[above] / time[below] for time in times if time.get(above) and time.get(below)]
@@ -123,7 +123,7 @@ def plot(runs: Sequence[Record], path: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ValueError("--plot needs matplotlib: pip install 'jmoe[bench]'") from None
+        raise ValueError("--plot needs matplotlib: pip install '.[bench]'") from None
     panels = [(run, *group) for run in runs for group in grouped(run["cells"], "routing").items()]
     figure = Figure(figsize=(5.5 * len(panels), 4), layout="constrained")
     [row] = figure.subplots(1, len(panels), sharey=True, squeeze=False)

@@ -18,7 +18,7 @@ from jmoe.routing import Router, Routing, check_router
 try:
     from flax import nnx
 except ImportError as error:
-    raise ImportError("jmoe.nnx needs Flax: pip install 'jmoe[flax]'.") from error
+    raise ImportError("jmoe.nnx needs Flax. In jmoe's checkout: pip install '.[flax]'.") from error
 
 __all__ = ["MoE"]
 
@@ -104,10 +104,8 @@ class MoE(nnx.Module):
         if routing is None:
             _, routing = self.route(x, mask=mask)
         dtype = jnp.result_type(x, self.w1[...]) if self.dtype is None else self.dtype
-        w1, w2, bias1, bias2 = (
-            None if param is None else param[...].astype(dtype)
-            for param in (self.w1, self.w2, self.bias1, self.bias2)
-        )
+        w1, w2 = (weight[...].astype(dtype) for weight in (self.w1, self.w2))
+        bias1, bias2 = (None if bias is None else bias[...] for bias in (self.bias1, self.bias2))
         gate = "first" if self.gated else None
         experts = Experts(w1, w2, bias1=bias1, bias2=bias2, activation=self.activation, gate=gate)
         y = api.fused_experts(x.astype(dtype), routing, experts, backend=self.backend)

@@ -103,5 +103,5 @@ def test_bad_arguments():
 def test_without_flax_the_error_names_the_extra(monkeypatch):
     path = jmoe.nnx.__file__
     monkeypatch.setitem(sys.modules, "flax", None)
-    with pytest.raises(ImportError, match=r"jmoe\[flax\]"):
+    with pytest.raises(ImportError, match=r"\[flax\]"):
         runpy.run_path(path)

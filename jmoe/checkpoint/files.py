@@ -24,7 +24,7 @@ def _extra(package: str) -> ModuleType:
         return importlib.import_module(package)
     except ImportError as error:
         raise ImportError(
-            f"Reading this checkpoint needs {package}: pip install 'jmoe[checkpoints]'."
+            f"Checkpoints need {package}. In jmoe's checkout: pip install '.[checkpoints]'."
         ) from error
 
 

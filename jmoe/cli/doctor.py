@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     print_fields({"python": platform.python_version(), "jax": _version("jax")})
     for package, extra in EXTRAS.items():
-        print_fields({package: _version(package) or f"not installed: pip install 'jmoe[{extra}]'"})
+        print_fields(
+            {package: _version(package) or f"missing. In the checkout: pip install '.[{extra}]'"}
+        )
     try:
         card = device.current()
     except RuntimeError as error:
@@ -63,7 +65,7 @@ def _why_no_gpu() -> str:
     if not shutil.which("nvidia-smi"):
         return "there is no NVIDIA driver, and the Pallas kernels need a Hopper GPU"
     if not any(map(_version, PLUGINS)):
-        return "JAX's CUDA plugin is missing: pip install 'jmoe[cuda]'"
+        return "JAX's CUDA plugin is missing. In the checkout: pip install '.[cuda]'"
     if platforms and platforms.partition(",")[0] not in ("cuda", "gpu"):
         return f"JAX_PLATFORMS={platforms} keeps JAX off the GPU"
     return "JAX's CUDA plugin finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES"

@@ -57,9 +57,8 @@ def record(
     # transformers would list every tensor of the layers that are left out.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(
-        **Checkpoint(model).config | {"num_hidden_layers": layer + 1}
-    )
+    config = transformers.AutoConfig.for_model(**Checkpoint(model).config)
+    config.num_hidden_layers = layer + 1
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, config=config)
     token_ids = tokenizer(text, return_tensors="pt").input_ids[:, :tokens]
     if not token_ids.numel():

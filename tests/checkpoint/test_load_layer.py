@@ -124,7 +124,7 @@ def test_bad_arguments(original, monkeypatch):
     with pytest.raises(ValueError, match=r"\[\.\.\., 128\]"):
         jmoe.load_layer(original, 0)(jnp.ones((2, 64), jnp.bfloat16))
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(ImportError, match=r"jmoe\[checkpoints\]"):
+    with pytest.raises(ImportError, match=r"\[checkpoints\]"):
         jmoe.load_layer(original, 0)
 
 

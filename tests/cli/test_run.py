@@ -1,5 +1,8 @@
 import dataclasses
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -98,8 +101,15 @@ def test_doctor_gives_each_cards_backend_and_the_reason(command):
         assert "Hopper" in command("doctor")["bfloat16"].removeprefix("xla, because")
 
 
+def test_a_host_without_a_driver_sees_no_traceback():
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    command, root = [sys.executable, "-m", "jmoe", "doctor"], Path(__file__).parents[2]
+    result = subprocess.run(command, env=environment, cwd=root, capture_output=True, check=True)
+    assert b"because" in result.stdout and b"Traceback" not in result.stderr
+
+
 def test_doctor_names_a_missing_cuda_plugin(command, monkeypatch):
     monkeypatch.setattr(cli.doctor.shutil, "which", lambda name: name)
     monkeypatch.setattr(cli.doctor, "PLUGINS", ("no-such-plugin",))
     with device.target(device.Device("cpu", "cpu")):
-        assert command("doctor")["bfloat16"].endswith("pip install 'jmoe[cuda]'")
+        assert command("doctor")["bfloat16"].endswith("pip install '.[cuda]'")
