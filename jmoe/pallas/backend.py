@@ -9,9 +9,11 @@ from jax import Array
 from jmoe import device
 from jmoe.device import Device
 from jmoe.operands import Gradients, LayerOperands, Operands, RouteOperands, Saved
-from jmoe.pallas import elementwise, forward, route, tactic as tactics
+from jmoe.pallas import backward, elementwise, forward, route, tactic as tactics
+from jmoe.pallas.gradient_epilogue import with_gradient
 from jmoe.pallas.intrinsics import SPAN
 from jmoe.pallas.launch import Target
+from jmoe.pallas.routing_gradient import logits_gradient
 from jmoe.problem import Problem
 from jmoe.routing import Routing
 
@@ -57,7 +59,7 @@ class PallasBackend:
         return route.route(operands, self.target(device.current()))
 
     def route_backward(self, operands: RouteOperands, routing: Routing, d_weights: Array) -> Array:
-        raise NotImplementedError
+        return logits_gradient(operands, routing.ids, d_weights, self.target(device.current()))
 
     def forward(
         self, operands: Operands, problem: Problem, tactic: Any, keep: bool = False
@@ -76,11 +78,19 @@ class PallasBackend:
         tactic: Any,
         wanted: frozenset[str],
     ) -> Gradients:
-        raise NotImplementedError
+        target = self.target(problem.device)
+        if isinstance(operands, LayerOperands):
+            assert saved is not None
+            return backward.layer(operands, saved, cotangent, problem, tactic, target, wanted)
+        return backward.matmul(operands, cotangent, tactic, target, wanted)
 
 
 def _activation_obstacle(problem: Problem) -> str | None:
     activation = problem.activation
     assert activation is not None
-    found = elementwise.obstacle(activation.function, 1 + activation.gated)
-    return found and f"the activation uses {found}"
+    arity = 1 + activation.gated
+    if found := elementwise.obstacle(activation.function, arity):
+        return f"the activation uses {found}"
+    if problem.direction == "backward":
+        found = elementwise.obstacle(with_gradient(activation.function), arity + 1)
+    return found and f"the activation's derivative uses {found}"

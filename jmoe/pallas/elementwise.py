@@ -23,6 +23,10 @@ _NATIVE = frozenset(
 )
 
 
+def _divide(x: Any, y: Any) -> Array:
+    return x * intrinsics.reciprocal(y) if jnp.ndim(y) else x / y
+
+
 def _logistic(x: Array) -> Array:
     return intrinsics.reciprocal(1 + jnp.exp(-x))
 
@@ -53,7 +57,7 @@ def _pow(x: Array, y: Any) -> Array:
 _RESPELLED: dict[str, Callable[..., Array]] = {
     "add_any": jnp.add,
     "copy": lambda x: x,
-    "div": jnp.divide,
+    "div": _divide,
     "erfc": lambda x: 1 - lax.erf(x),
     "expm1": _expm1,
     "integer_pow": _integer_pow,
@@ -84,9 +88,15 @@ def obstacle(function: Callable[..., Any], arity: int) -> str | None:
             return f"`{name}`"
         if name == "pow" and equation.invars[1].aval.shape:
             return "`pow` with an exponent that varies"
-        if name == "select_n" and (len(equation.invars) != 3 or equation.invars[0].aval.dtype != bool):
+        if name == "select_n" and (
+            len(equation.invars) != 3 or equation.invars[0].aval.dtype != bool
+        ):
             return "`select_n` by an index"
-        if any(var.aval.dtype not in (jnp.float32, jnp.bool_) for var in equation.outvars if var.aval.shape):
+        if any(
+            var.aval.dtype not in (jnp.float32, jnp.bool_)
+            for var in equation.outvars
+            if var.aval.shape
+        ):
             return f"`{name}` with a result of {equation.outvars[0].aval.dtype}"
     return None
 
@@ -98,7 +108,9 @@ def _evaluate(jaxpr: core.Jaxpr, operands: Sequence[Any]) -> list[Any]:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, _run(equation, [*map(read, equation.invars)]), strict=True))
+        values.update(
+            zip(equation.outvars, _run(equation, [*map(read, equation.invars)]), strict=True)
+        )
     return [*map(read, jaxpr.outvars)]
 
 

@@ -113,6 +113,13 @@ class Gating:
         values = intrinsics.unpack(parts[0])
         return [intrinsics.pack(values[0::2]), intrinsics.pack(values[1::2])]
 
+    def parts(self, operands: list[Array]) -> list[Array]:
+        """The inverse of `operands`."""
+        if self.gate != "interleaved":
+            return operands
+        pairs = zip(*map(intrinsics.unpack, operands), strict=True)
+        return [intrinsics.pack([value for pair in pairs for value in pair])]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +133,9 @@ class Activate(Epilogue):
 
     def output_types(self, rows: int, width: int, dtype: Any) -> Any:
         hidden = jax.ShapeDtypeStruct((rows, self.gating.hidden), dtype)
-        return hidden, jax.ShapeDtypeStruct((rows, self.gating.outputs), dtype) if self.keep else None
+        return hidden, jax.ShapeDtypeStruct(
+            (rows, self.gating.outputs), dtype
+        ) if self.keep else None
 
     def fetch(self, slab: Slab) -> tuple[Array | None, list[Array] | None]:
         weight = None if self.row_weights is None else self.row_weights.at(slab.row, slab.live)

@@ -27,7 +27,13 @@ def layer(
     early = RowWeights(routing.weights, plan.pair_of_row) if experts.weight_on_input else None
     tokens = Rows(x, plan.pair_of_row, problem.top_k)
     activate = Activate(experts.bias1, early, gating, keep)
-    up = Inputs(tokens, _up_weights(experts, gating), groups, activate, upcoming=experts.w2)
+    up = Inputs(
+        tokens,
+        _up_weights(experts, gating),
+        groups,
+        activate,
+        upcoming=experts.w2.reshape(problem.experts, -1) if tactic.up.prefetch else None,
+    )
     hidden, pre_activation = gemm(up, tactic.up, target, "up")
 
     w2 = DenseWeights.of(experts.w2, layout=experts.layout)
@@ -35,7 +41,8 @@ def layer(
 
     late = None if experts.weight_on_input else routing.weights
     out = combine(Terms(y, plan.row_of_pair, late, operands.live_tokens), len(x), target)
-    return out, Saved(pre_activation, (routing, plan)) if keep else None
+    computed = None if isinstance(operands.routing, Routing) else routing
+    return out, Saved(pre_activation, (computed, plan)) if keep else None
 
 
 def matmul(operands: MatmulOperands, tactic: MatmulTactic, target: Target) -> Array:
@@ -54,7 +61,9 @@ def groups_of(operands: MatmulOperands) -> Groups:
     return Groups(operands.groups, operands.live_tokens, operands.cumulative)
 
 
-def _route_and_sort(operands: LayerOperands, problem: Problem, target: Target) -> tuple[Routing, Plan]:
+def _route_and_sort(
+    operands: LayerOperands, problem: Problem, target: Target
+) -> tuple[Routing, Plan]:
     routing, expert_map, live = operands.routing, operands.expert_map, operands.live_tokens
     if isinstance(routing, Routing):
         return routing, sort_by_expert(routing.ids, problem.experts, target, expert_map, live)

@@ -76,10 +76,7 @@ def launch(
             unsafe_no_auto_barriers=True,
             reduction_scratch_bytes=0,
         ),
-        # A TMA box may hang over the end of the weights. The intrinsics check their own bounds.
-        interpret=plgpu.InterpretGPUParams(detect_races=True, out_of_bounds_reads="uninitialized")
-        if target.interpret
-        else None,
+        interpret=intrinsics.interpreter_params() if target.interpret else None,
     )(*operands)
     if target.interpret:
         intrinsics.fail_on_race(name)

@@ -40,11 +40,35 @@ class Plan(NamedTuple):
     row_of_pair: Array  # [T * K], -1 where the id was dropped.
 
 
-class _Pairs(NamedTuple):
+class Pairs(NamedTuple):
     ids: Array  # [T, K]
     expert_map: Array | None
     live_tokens: Array | None
     block_counts: Array | None = None  # [blocks, E]
+
+    def live_count(self) -> Array:
+        tokens, top_k = self.ids.shape
+        return live_count(self.live_tokens, tokens) * top_k
+
+    def local_experts(self, indices: list[Array], limit: Array, experts: int) -> list[Array]:
+        """The expert held here that each pair below `limit` chose, or -1."""
+
+        def checked(ids: list[Array], wanted: list[Array], bound: int) -> list[Array]:
+            return [
+                jnp.where(w & (i >= 0) & (i < bound), i, -1)
+                for i, w in zip(ids, wanted, strict=True)
+            ]
+
+        live = [(pair >= 0) & (pair < limit) for pair in indices]  # Padding may wrap past 2^31.
+        ids = [
+            intrinsics.load(self.ids, *divide(pair, self.ids.shape[1]), where=where)
+            for pair, where in zip(indices, live, strict=True)
+        ]
+        if self.expert_map is not None:
+            ids = checked(ids, live, self.expert_map.shape[0])
+            live = [i >= 0 for i in ids]
+            ids = [intrinsics.load(self.expert_map, i, where=i >= 0) for i in ids]
+        return checked(ids, live, experts)
 
 
 class _Scratch(NamedTuple):
@@ -63,7 +87,7 @@ def sort_by_expert(
     run = WARP * pl.cdiv(ids.size, THREADS * _MOST_BLOCKS)
     blocks = pl.cdiv(ids.size, WARPS * run)
     sort = _Sort(experts, run)
-    pairs = _Pairs(ids, expert_map, live_tokens)
+    pairs = Pairs(ids, expert_map, live_tokens)
     start = functools.partial(launch, scratch=sort.scratch(), target=target, blocks=blocks)
     if ids.size > _MOST_RECOUNTED:
         counts = start(sort.count_kernel, pairs, _ints(blocks, experts), name="count")
@@ -77,7 +101,9 @@ def route_and_sort(
     tokens, top_k = len(operands.logits), operands.router.top_k
     if tokens > _MOST_ROUTED:
         routing = route(operands, target)
-        return routing, sort_by_expert(routing.ids, experts, target, expert_map, operands.live_tokens)
+        return routing, sort_by_expert(
+            routing.ids, experts, target, expert_map, operands.live_tokens
+        )
     sort = _Sort(experts, WARP * pl.cdiv(tokens * top_k, THREADS))
     warpgroups = pl.cdiv(tokens, WARPS)
 
@@ -95,9 +121,12 @@ def route_and_sort(
         def _() -> None:
             sort.clear(tables)
             plgpu.barrier_wait(routed)
-            sort.place(_Pairs(ids_smem, map_gmem, operands.live_tokens), outputs[1], tables)
+            sort.place(Pairs(ids_smem, map_gmem, operands.live_tokens), outputs[1], tables)
 
-    ids_type, routed_type = plgpu.SMEM((tokens, top_k), jnp.int32), plgpu.Barrier(num_arrivals=warpgroups)
+    ids_type, routed_type = (
+        plgpu.SMEM((tokens, top_k), jnp.int32),
+        plgpu.Barrier(num_arrivals=warpgroups),
+    )
     return launch(
         body,
         (operands, expert_map),
@@ -119,17 +148,19 @@ class _Sort:
         shapes = (WARPS + 2, self.experts), (self.experts + 1,)
         return _Scratch(*(plgpu.SMEM(shape, jnp.int32) for shape in shapes))
 
-    def count_kernel(self, pairs: _Pairs, counts_gmem: Ref, scratch: _Scratch) -> None:
+    def count_kernel(self, pairs: Pairs, counts_gmem: Ref, scratch: _Scratch) -> None:
         self.clear(scratch)
         intrinsics.follow_previous_kernel()
         self._count(pairs, scratch, own_only=True)
 
         @self._for_experts
         def _(expert: Array, where: Array) -> None:
-            runs = [intrinsics.load(scratch.counts, 1 + w, expert, where=where) for w in range(WARPS)]
+            runs = [
+                intrinsics.load(scratch.counts, 1 + w, expert, where=where) for w in range(WARPS)
+            ]
             intrinsics.store(counts_gmem, block_index(), expert, value=sum(runs), where=where)
 
-    def place_kernel(self, pairs: _Pairs, plan: Plan, scratch: _Scratch) -> None:
+    def place_kernel(self, pairs: Pairs, plan: Plan, scratch: _Scratch) -> None:
         self.clear(scratch)
         intrinsics.follow_previous_kernel()
         self.place(pairs, plan, scratch)
@@ -142,29 +173,36 @@ class _Sort:
 
         intrinsics.sync_threads()
 
-    def place(self, pairs: _Pairs, plan: Plan, scratch: _Scratch) -> None:
+    def place(self, pairs: Pairs, plan: Plan, scratch: _Scratch) -> None:
         self._count(pairs, scratch, own_only=pairs.block_counts is not None)
         self._accumulate(pairs.block_counts, plan.sizes, scratch.counts)
-        scan_into(scratch.starts, lambda e, where: intrinsics.load(scratch.counts, WARPS + 1, e, where=where))
+        scan_into(
+            scratch.starts,
+            lambda e, where: intrinsics.load(scratch.counts, WARPS + 1, e, where=where),
+        )
         warp, lane = warp_and_lane()
-        limit = self._limit(pairs)
+        limit = pairs.live_count()
 
         @pl.loop(0, self.run // WARP)
         def _(step: Array) -> None:
             pair = (block_index() * WARPS + warp) * self.run + step * WARP + lane
-            [expert] = self._experts_of(pairs, [pair], limit)
+            [expert] = pairs.local_experts([pair], limit, self.experts)
             kept = expert >= 0
             before, same = intrinsics.match(expert)
             cursor = intrinsics.load(scratch.counts, warp, expert, where=kept)
             row = intrinsics.load(scratch.starts, expert, where=kept) + cursor + before
             intrinsics.store(plan.pair_of_row, row, value=pair, where=kept)
-            intrinsics.store(plan.row_of_pair, pair, value=jnp.where(kept, row, -1), where=pair < limit)
+            intrinsics.store(
+                plan.row_of_pair, pair, value=jnp.where(kept, row, -1), where=pair < limit
+            )
             intrinsics.sync_threads("warp")
-            intrinsics.assign(scratch.counts, warp, expert, value=cursor + same, where=kept & (before == 0))
+            intrinsics.assign(
+                scratch.counts, warp, expert, value=cursor + same, where=kept & (before == 0)
+            )
             intrinsics.sync_threads("warp")
 
-    def _count(self, pairs: _Pairs, scratch: _Scratch, own_only: bool) -> None:
-        own, limit = block_index() * (WARPS * self.run), self._limit(pairs)
+    def _count(self, pairs: Pairs, scratch: _Scratch, own_only: bool) -> None:
+        own, limit = block_index() * (WARPS * self.run), pairs.live_count()
         first, count = (own, WARPS * self.run) if own_only else (0, pairs.ids.size)
         limit = jnp.minimum(limit - first, count) + first
         batch = min(_BATCH, pl.cdiv(count, THREADS))
@@ -173,8 +211,12 @@ class _Sort:
         def _(step: Array) -> None:
             start = first + step * (batch * THREADS) + intrinsics.thread_index()
             indices = [start + i * THREADS for i in range(batch)]
-            for pair, expert in zip(indices, self._experts_of(pairs, indices, limit), strict=True):
-                part = jnp.where(pair < own, 0, 1 + jnp.minimum(divide(pair - own, self.run)[0], WARPS))
+            for pair, expert in zip(
+                indices, pairs.local_experts(indices, limit, self.experts), strict=True
+            ):
+                part = jnp.where(
+                    pair < own, 0, 1 + jnp.minimum(divide(pair - own, self.run)[0], WARPS)
+                )
                 intrinsics.increment(scratch.counts, part, expert, where=expert >= 0)
 
         intrinsics.sync_threads()
@@ -193,30 +235,11 @@ class _Sort:
             totals = list(itertools.accumulate(parts))
             for part, total in enumerate(totals):
                 intrinsics.assign(counts_smem, part, expert, value=total, where=where)
-            intrinsics.store(sizes_gmem, expert, value=totals[-1], where=where & (block_index() == 0))
+            intrinsics.store(
+                sizes_gmem, expert, value=totals[-1], where=where & (block_index() == 0)
+            )
 
         intrinsics.sync_threads()
-
-    def _experts_of(self, pairs: _Pairs, indices: list[Array], limit: Array) -> list[Array]:
-        """The local expert of each pair, or -1."""
-
-        def checked(ids: list[Array], wanted: list[Array], bound: int) -> list[Array]:
-            return [jnp.where(w & (i >= 0) & (i < bound), i, -1) for i, w in zip(ids, wanted, strict=True)]
-
-        live = [(pair >= 0) & (pair < limit) for pair in indices]  # Padding may wrap past 2^31.
-        ids = [
-            intrinsics.load(pairs.ids, *divide(pair, pairs.ids.shape[1]), where=where)
-            for pair, where in zip(indices, live, strict=True)
-        ]
-        if pairs.expert_map is not None:
-            ids = checked(ids, live, pairs.expert_map.shape[0])
-            live = [i >= 0 for i in ids]
-            ids = [intrinsics.load(pairs.expert_map, i, where=i >= 0) for i in ids]
-        return checked(ids, live, self.experts)
-
-    def _limit(self, pairs: _Pairs) -> Array:
-        tokens, top_k = pairs.ids.shape
-        return live_count(pairs.live_tokens, tokens) * top_k
 
     def _for_experts(self, visit: Callable[[Array, Array], None]) -> None:
         @pl.loop(0, pl.cdiv(self.experts, THREADS))

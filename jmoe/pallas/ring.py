@@ -1,10 +1,11 @@
 """The ring of shared-memory stages between a producer warpgroup and its consumers."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -13,6 +14,7 @@ from jmoe.checks import static
 from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import Ref
 from jmoe.pallas.launch import warpgroup_index
+from jmoe.pallas.tile import MMA_M, Tile
 from jmoe.pallas.warp import divide
 
 
@@ -47,46 +49,71 @@ class Ring:
         plgpu.barrier_wait(self.empty.at[slot])
         return slot, team * self.stages + slot
 
-    def drain(
-        self, first: Array, steps: Any, team: Any, multiply: Callable[[Array], None], wgmmas: int
-    ) -> None:
-        """Calls `multiply(slot)`, which issues so many `wgmmas`, for `steps` steps from `first`."""
+    def accumulate(
+        self,
+        multiply: Callable[[Sequence[Ref], Array], None],
+        shape: tuple[int, int],
+        first: Array,
+        steps: Array | int,
+        team: Array | int,
+    ) -> list[Array]:
+        """The float32 sum over `steps` steps from `first`, in blocks of one wgmma each.
 
-        def consume(k: Array, slots: tuple[Array, Array]) -> tuple[Array, Array]:
-            previous, slot = slots
-            plgpu.barrier_wait(self.full.at[team * self.stages + slot])
-            multiply(slot)
-            # This step's wgmmas still read their slot, so slots are released one step late.
-            plgpu.wgmma_wait(wgmmas)
-            plgpu.barrier_arrive(self.empty.at[previous], predicate=k > 0)
-            return slot, lax.select(slot == self.stages - 1, 0, slot + 1)
+        `multiply(accumulators, slot)` issues a step's wgmmas, one for each accumulator.
+        """
 
-        start = divide(first, self.stages)[1]
-        last, _ = lax.fori_loop(0, steps, consume, (start, start))
-        plgpu.wgmma_wait(0)
-        plgpu.barrier_arrive(self.empty.at[last], predicate=jax.numpy.asarray(steps) > 0)
+        def run(*accumulators: Ref) -> list[Array]:
+            def consume(k: Array, slots: tuple[Array, Array]) -> tuple[Array, Array]:
+                previous, slot = slots
+                plgpu.barrier_wait(self.full.at[team * self.stages + slot])
+                multiply(accumulators, slot)
+                # This step's wgmmas still read their slot, so slots are released one step late.
+                plgpu.wgmma_wait(len(accumulators))
+                plgpu.barrier_arrive(self.empty.at[previous], predicate=k > 0)
+                return slot, lax.select(slot == self.stages - 1, 0, slot + 1)
+
+            start = divide(first, self.stages)[1]
+            last, _ = lax.fori_loop(0, steps, consume, (start, start))
+            blocks = [acc[...] for acc in accumulators]
+            plgpu.barrier_arrive(self.empty.at[last], predicate=jnp.greater(steps, 0))
+            return blocks
+
+        height, width = shape
+        return pl.run_scoped(run, *[plgpu.ACC((MMA_M, width), jnp.float32)] * (height // MMA_M))
+
+
+def tile_roles(tile: Tile) -> tuple[Array | int, Array | int]:
+    """A consumer's team, and its place among those that share a tile."""
+    return (warpgroup_index(), 0) if tile.turns else (0, warpgroup_index())
 
 
 def specialise(
-    ring: Ring, prepare: Callable[[], None], produce: Callable[[], None], consume: Callable[[], None]
+    ring: Ring,
+    prepare: Callable[[], None],
+    produce: Callable[[], None],
+    consume: Callable[[], None],
+    finish=lambda: None,
 ) -> None:
     """Gives each warpgroup its role. The last one runs `prepare` for all, and then produces."""
 
     def producer() -> None:
         if ring.consumers > 1:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(56, action="decrease")
         intrinsics.follow_previous_kernel()
         prepare()
         plgpu.barrier_arrive(ring.prepared)
         produce()
         # A block must outlive the arrivals that the rest of its cluster sends it.
         pl.loop(0, ring.stages)(lambda slot: plgpu.barrier_wait(ring.empty.at[slot]))
+        finish()
 
     def consumer() -> None:
         if ring.consumers > 1:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(224, action="increase")
         opens = warpgroup_index() < ring.consumers // ring.teams
-        pl.loop(0, ring.stages)(lambda slot: plgpu.barrier_arrive(ring.empty.at[slot], predicate=opens))
+        pl.loop(0, ring.stages)(
+            lambda slot: plgpu.barrier_arrive(ring.empty.at[slot], predicate=opens)
+        )
         intrinsics.follow_previous_kernel()
         plgpu.barrier_wait(ring.prepared)
         consume()

@@ -28,7 +28,9 @@ def route(operands: RouteOperands, target: Target) -> Routing:
         route_tokens(inputs, outputs, block_index() * WARPS)
 
     blocks = pl.cdiv(len(operands.logits), WARPS)
-    return launch(body, operands, routing_type(operands), name="route", target=target, blocks=blocks)
+    return launch(
+        body, operands, routing_type(operands), name="route", target=target, blocks=blocks
+    )
 
 
 def routing_type(operands: RouteOperands) -> Routing:
@@ -58,10 +60,6 @@ def route_tokens(
 def spread_indices(count: int) -> Spread:
     _, lane = warp_and_lane()
     return [lane + first for first in range(0, count, WARP)]
-
-
-def spread_sum(values: Spread) -> Array:
-    return warp_sum(functools.reduce(jnp.add, values))
 
 
 class TokenLogits:
@@ -111,7 +109,7 @@ class _Softmax:
 
     def __init__(self, logits: Spread) -> None:
         self.peak = _from_key(_best([*map(_to_key, logits)]))
-        self.total = spread_sum([jnp.exp(logit - self.peak) for logit in logits])
+        self.total = warp_sum([jnp.exp(logit - self.peak) for logit in logits])
 
     def __call__(self, logit: Array) -> Array:
         return jnp.exp(logit - self.peak) / self.total

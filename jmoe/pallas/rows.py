@@ -26,15 +26,25 @@ class Rows:
     def count(self) -> int:
         return self.array.shape[0] * self.top_k
 
-    def sources(self, first: Array, live: Array, height: int) -> list[Array]:
-        """For each slab of a tile, the row of `array` that this thread copies, or -1."""
-        offset = divide(intrinsics.thread_index(), ROW_THREADS)[0]
-        places = [offset + slab for slab in range(0, height, SLAB_ROWS)]
-        rows = [first + place for place in places]
-        if self.pair_of_row is not None:
-            pairs = [intrinsics.load(self.pair_of_row, first + p, where=p < live) for p in places]
-            rows = [divide(pair, self.top_k)[0] for pair in pairs]
-        return [jnp.where(place < live, row, -1) for place, row in zip(places, rows, strict=True)]
+    def look_up(self, first: Array, live: Array, height: int) -> list[Array]:
+        """Starts the loads that `sources` needs, for a tile of `live` rows from `first`."""
+        if self.pair_of_row is None:
+            return [first + place for place in _places(height)]
+        return [
+            intrinsics.load(self.pair_of_row, first + p, where=p < live) for p in _places(height)
+        ]
+
+    def sources(self, looked_up: list[Array], live: Array) -> list[Array]:
+        """For each slab of the tile, the row of `array` that this thread copies, or -1."""
+        return [
+            jnp.where(place < live, divide(pair, self.top_k)[0], -1)
+            for place, pair in zip(_places(SLAB_ROWS * len(looked_up)), looked_up, strict=True)
+        ]
+
+
+def _places(height: int) -> list[Array]:
+    row = divide(intrinsics.thread_index(), ROW_THREADS)[0]
+    return [row + slab for slab in range(0, height, SLAB_ROWS)]
 
 
 class RowWeights(NamedTuple):

@@ -21,8 +21,6 @@ from jmoe.pallas.launch import block_index, cluster_rank
 from jmoe.pallas.tile import Tile
 from jmoe.pallas.warp import divide, divide_up, live_count, scan_into
 
-# Tiles run down a band of this many row tiles before they move to the next columns. One wave of
-# the grid is then about square, and its operands stay in L2.
 _BAND = 16
 
 
@@ -97,9 +95,8 @@ class Schedule:
 
     def work(self, turn: Array) -> Work:
         group, place, row_tiles = self.locate(turn)
-        band, place = divide(place, _BAND * self.col_tiles)
-        col_tile, row_tile = divide(place, jnp.minimum(row_tiles - band * _BAND, _BAND))
-        share = (band * _BAND + row_tile) * self.tile.cluster + cluster_rank()
+        row_tile, col_tile = banded(place, row_tiles, self.col_tiles)
+        share = row_tile * self.tile.cluster + cluster_rank()
 
         start, unit = self.row_starts[group], self.tile.unit
         size = self.row_starts[group + 1] - start
@@ -107,6 +104,17 @@ class Schedule:
         offset = unit * (share * least + jnp.minimum(share, spare))
         height = unit * jnp.where(share < spare, least + 1, least)
         return Work(group, start + offset, jnp.clip(size - offset, 0, height), col_tile)
+
+
+def banded(place: Array, row_tiles: Array | int, col_tiles: int) -> tuple[Array, Array]:
+    """The row and column of a group's tile number `place`.
+
+    Tiles run down a band of rows before they move to the next column. One wave of the grid is then
+    about square, and its operands stay in L2.
+    """
+    band, place = divide(place, _BAND * col_tiles)
+    col_tile, row_tile = divide(place, jnp.minimum(row_tiles - band * _BAND, _BAND))
+    return band * _BAND + row_tile, col_tile
 
 
 def most_row_tiles(rows: int, groups: int, tile: Tile) -> int:

@@ -1,19 +1,30 @@
 """The Pallas tactics: which tiles are legal for a problem, and which are likely to be fast."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+import itertools
+from typing import Any
 
 from jmoe.experts import other_layout
+from jmoe.pallas.cost import Shape, estimate
 from jmoe.pallas.tile import MMA_M, Tile
 from jmoe.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerTactic:
-    """The tiles of the GEMMs with w1 and with w2, in the forward or in the backward pass."""
+    up: Tile
+    down: Tile
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerGradientTactic:
+    """The tiles for the gradients of the two projections' inputs, and of their weights."""
 
     up: Tile
     down: Tile
+    w1: Tile
+    w2: Tile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,30 +32,41 @@ class MatmulTactic:
     tile: Tile
 
 
-class Shape(NamedTuple):
-    """One GEMM of a problem."""
+@dataclasses.dataclass(frozen=True)
+class MatmulGradientTactic:
+    lhs: Tile
+    rhs: Tile
 
-    inputs: int  # In each segment of the contraction.
-    outputs: int  # In each part.
-    parts: int
-    layout: str
+
+_TYPES: dict[tuple[str, str], type] = {
+    ("experts", "forward"): LayerTactic,
+    ("experts", "backward"): LayerGradientTactic,
+    ("matmul", "forward"): MatmulTactic,
+    ("matmul", "backward"): MatmulGradientTactic,
+}
 
 
 def tactic_type(problem: Problem) -> type:
-    return LayerTactic if problem.op == "experts" else MatmulTactic
+    return _TYPES[problem.op, problem.direction]
 
 
 def shapes(problem: Problem) -> dict[str, Shape]:
     """The problem's GEMMs, by the tactic's field for each."""
     model, hidden, layout = problem.model, problem.hidden, problem.layout
-    outputs = hidden * (2 if problem.gate else 1)
+    outputs, arrays = hidden * (2 if problem.gate else 1), 2 if problem.gate == "pair" else 1
     if problem.direction == "forward":
         parts = 2 if problem.gate in ("first", "last", "pair") else 1
-        up, down = Shape(model, outputs // parts, parts, layout), Shape(hidden, model, 1, layout)
-    else:
-        layout, inputs = other_layout(layout), hidden if problem.gate == "pair" else outputs
-        up, down = Shape(inputs, model, 1, layout), Shape(model, hidden, 1, layout)
-    return {"up": up, "down": down} if problem.op == "experts" else {"tile": up}
+        up, down = Shape(model, outputs // parts, layout, parts), Shape(hidden, model, layout)
+        return {"up": up, "down": down} if problem.op == "experts" else {"tile": up}
+    up = Shape(outputs // arrays, model, other_layout(layout), segments=arrays)
+    w1 = Shape(model, outputs // arrays, layout, for_weights=True)
+    if problem.op == "matmul":
+        return {"lhs": up, "rhs": w1}
+    down, w2 = (
+        Shape(model, hidden, other_layout(layout)),
+        Shape(hidden, model, layout, for_weights=True),
+    )
+    return {"up": up, "down": down, "w1": w1, "w2": w2}
 
 
 def illegal(problem: Problem, tactic: Any) -> str | None:
@@ -58,7 +80,7 @@ def illegal(problem: Problem, tactic: Any) -> str | None:
 
 
 _CHOICES = {
-    "rows": (16, 32, 64, 96, 128, 160, 192),  # The accumulators of 192 x 128 fill the registers.
+    "rows": (16, 32, 64, 96, 128, 160, 192, 256),
     "cols": (64, 128),
     "depth": (64, 128, 192, 256),
     "consumers": (1, 2),
@@ -75,27 +97,51 @@ def _illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
         if getattr(tile, name) not in choices:
             return f"{name} must be one of {choices}, got {getattr(tile, name)!r}"
     share = tile.span // shape.parts
-    if shape.inputs % tile.depth:
+    if shape.for_weights:
+        if tile.rows % MMA_M or tile.cluster > 1 or tile.depth > MMA_M:
+            return f"a weight gradient takes rows in multiples of {MMA_M}, depth=64 and cluster=1"
+    elif shape.inputs % tile.depth:
         return f"depth={tile.depth} does not divide the {shape.inputs} inputs"
-    if share > shape.outputs:
+    elif share > shape.outputs:
         return f"a tile of {share} outputs is wider than the {shape.outputs} of the weights"
+    if tile.rows * tile.cols > 160 * 128:
+        return "its accumulators would spill from the registers"
     if tile.turns and tile.consumers == 1:
         return "taking turns needs two consumers"
     if tile.cols < shape.parts * MMA_M and (shape.layout == "in_out" or tile.sharers > 1):
         return "one wgmma holds a gate and an up half only for one consumer of out_in weights"
     if tile.resident > 1 and (tile.consumers > 1 or tile.rows > 64):
         return "two such blocks need more registers than an SM has"
-    if tile.stages(groups) < 2:
-        return "shared memory holds fewer than two stages"
+    if tile.stages(groups) < 3:
+        return "shared memory holds fewer than three stages"
     return None
 
 
-def candidates(problem: Problem) -> list[Any]:
-    mean = problem.rows_per_expert
-    rows = 16 if mean <= 10 else 32 if mean <= 24 else 64 if mean <= 48 else 128
-    tiles = {}
-    for name, shape in shapes(problem).items():
-        options = [Tile(rows, 128, consumers=2, turns=True)] if rows > 32 else []
-        options += [Tile(rows, 128), Tile(rows, 64)]
-        tiles[name] = next(t for t in options if not _illegal_tile(t, shape, problem.experts))
-    return [tactic_type(problem)(**tiles)]
+@functools.lru_cache(maxsize=1024)
+def candidates(problem: Problem) -> tuple[Any, ...]:
+    """Tactic i has each GEMM's i-th best tile."""
+    ranked = {name: _best_tiles(problem, shape) for name, shape in shapes(problem).items()}
+    tactics = (
+        tactic_type(problem)(
+            **{name: tiles[min(i, len(tiles) - 1)] for name, tiles in ranked.items()}
+        )
+        for i in range(_CANDIDATES)
+    )
+    return tuple(dict.fromkeys(tactics))
+
+
+_CANDIDATES = 8
+
+
+def _best_tiles(problem: Problem, shape: Shape) -> list[Tile]:
+    tiles = (
+        Tile(**dict(zip(_CHOICES, values, strict=True)))
+        for values in itertools.product(*_CHOICES.values())
+    )
+    legal = [tile for tile in tiles if not _illegal_tile(tile, shape, problem.experts)]
+    legal.sort(key=lambda tile: estimate(problem, shape, tile))
+    # Tiles that differ in height alone mostly run alike, so a search should not try them all.
+    kinds: dict[Tile, Tile] = {}
+    for tile in legal:
+        kinds.setdefault(dataclasses.replace(tile, rows=0), tile)
+    return list(kinds.values())

@@ -32,8 +32,11 @@ class Tile:
     turns: bool = False
     cluster: int = 1
     resident: int = 1
-    waves: int = 1
     prefetch: int = 0
+    kind: int = 0
+    evict: bool = False
+    hot: bool = False
+    most: int = 0
 
     @property
     def unit(self) -> int:
@@ -57,8 +60,7 @@ class Tile:
 
     @property
     def staging_shape(self) -> tuple[int, int, int]:
-        # 16 bytes of padding put eight consecutive rows in different banks.
-        return self.consumers, self.unit, self.cols + 8
+        return self.consumers, self.unit, self.cols
 
     def stages(self, groups: int) -> int:
         """As many as fit beside the epilogue's staging, the schedule's tables and the barriers."""
@@ -66,4 +68,4 @@ class Tile:
         buffers = 2 * consumers * unit * pitch, 4 * (groups + 1), 4 * (groups + 1), _ALIGNMENT
         free = (SHARED_BYTES + 1024) // self.resident - 1024
         free -= sum(pl.cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in buffers)
-        return min(free // (2 * self.depth * (self.rows + self.span)), _MOST_STAGES)
+        return min(free // (2 * self.depth * (self.rows + self.span)), self.most or _MOST_STAGES)

@@ -1,5 +1,6 @@
 """Index arithmetic, sums and prefix sums over the threads of a warp."""
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -31,9 +32,9 @@ def live_count(live_gmem: Ref | None, most: int) -> Array:
     return jnp.int32(most) if live_gmem is None else jnp.clip(live_gmem[0], 0, most)
 
 
-def warp_sum(value: Array, lanes: int = WARP) -> Array:
-    """The sum over each run of `lanes` threads. All of them get the same bits."""
-    thread = intrinsics.thread_index()
+def warp_sum(values: list[Array], lanes: int = WARP) -> Array:
+    """The sum of `values` over each run of `lanes` threads. All of them get the same bits."""
+    value, thread = functools.reduce(jnp.add, values), intrinsics.thread_index()
     for bit in range(lanes.bit_length() - 1):
         value += intrinsics.shuffle(value, thread ^ (1 << bit))
     return value

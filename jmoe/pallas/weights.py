@@ -9,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.checks import static
 from jmoe.experts import in_out
+from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import SWIZZLED, Ref
 from jmoe.pallas.tile import MMA_M, Tile
 
@@ -49,7 +50,14 @@ class DenseWeights:
         return plgpu.SMEM((stages, *shape), self.parts[0].segments[0].dtype, transforms=SWIZZLED)
 
     def copy(
-        self, tile: Tile, group: Array, col_tile: Array, segment: int, k: Array, stage: Ref, full: Ref
+        self,
+        tile: Tile,
+        group: Array,
+        col_tile: Array,
+        segment: int,
+        k: Array,
+        stage: Ref,
+        full: Ref,
     ) -> None:
         """Starts to fill `stage` from input `k` of a segment. Each part arrives once on `full`."""
         share, inputs = tile.span // len(self.parts), pl.ds(k, tile.depth)
@@ -58,9 +66,13 @@ class DenseWeights:
             if self.layout == "in_out":
                 source, target = matrix.at[group, inputs, outputs], stage.at[i]
             else:
-                source, target = matrix.at[group, outputs, inputs], stage.at[pl.ds(i * share, share)]
+                source, target = (
+                    matrix.at[group, outputs, inputs],
+                    stage.at[pl.ds(i * share, share)],
+                )
             multicast = "cluster" if tile.cluster > 1 else None
             plgpu.copy_gmem_to_smem(source, target, full, collective_axes=multicast)
+            intrinsics.hint_last_copy(tile.evict, tile.hot)
 
     def operand(self, tile: Tile, stage: Ref, block: int, sharer: Array | int) -> Ref:
         """The [64, depth] left operand of a consumer's wgmma number `block`."""

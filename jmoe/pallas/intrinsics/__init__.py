@@ -11,6 +11,7 @@ Ordinary `jnp` arithmetic works on both, and on ordinary scalars beside them. Ev
 a twin in plain Pallas for the interpreter, and a GPU test holds each pair equal.
 """
 
+from jmoe.pallas.intrinsics.interpreter import fail_on_race, interpreter_params
 from jmoe.pallas.intrinsics.memory import assign, increment, load, prefetch, store
 from jmoe.pallas.intrinsics.primitive import (
     THREADS,
@@ -18,7 +19,6 @@ from jmoe.pallas.intrinsics.primitive import (
     WARPS,
     Ref,
     follow_previous_kernel,
-    fail_on_race,
     require_cuda,
     tracing_for,
 )
@@ -41,6 +41,8 @@ from jmoe.pallas.intrinsics.tiles import (
     SWIZZLED,
     arrive_when_gathered,
     gather_rows,
+    hint_last_copy,
+    load_staged,
     store_transposed,
 )
 
@@ -58,8 +60,11 @@ __all__ = [
     "fail_on_race",
     "follow_previous_kernel",
     "gather_rows",
+    "hint_last_copy",
     "increment",
+    "interpreter_params",
     "load",
+    "load_staged",
     "match",
     "pack",
     "per_thread",

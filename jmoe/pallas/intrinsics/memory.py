@@ -118,7 +118,8 @@ def store(ref: Ref, *index: Any, value: Any, where: Any = True, run: int = 1) ->
 
 
 def _assign_twin(ref: Ref, *index: Any, value: Any, where: Any) -> None:
-    ref[...] = ref[...].at[_positions(ref, index, 1, where)].set(column(value), mode="drop")
+    values = value if jnp.ndim(value) else column(value)
+    ref[...] = ref[...].at[_positions(ref, index, values.shape[1], where)].set(values, mode="drop")
 
 
 @with_twin(_assign_twin)
@@ -142,18 +143,20 @@ def increment(ref: Ref, *index: Any, where: Any) -> None:
     emit(build, ref, where, *index)
 
 
-def _prefetch_twin(ref: Ref, *index: Any, size: int, where: Any) -> None:
+def _prefetch_twin(ref: Ref, *index: Any, size: int, where: Any, bulk=True) -> None:
     *rows, col = index
     _positions(ref, (*rows, col + size - 1), 1, where)
 
 
 @with_twin(_prefetch_twin)
-def prefetch(ref: Ref, *index: Any, size: int, where: Any) -> None:
+def prefetch(ref: Ref, *index: Any, size: int, where: Any, bulk=True) -> None:
     """Asks for the `size` elements from the 16-byte aligned `ref[index]` to be brought into L2."""
     dtype = jnp.dtype(ref.dtype)
 
     def build(memory: ir.Value, where: ir.Value, *index: ir.Value) -> None:
         _, address = _locate(memory, dtype, index)
+        if not bulk:
+            return ptx("@$0 prefetch.global.L2 [$1];", where, address) and None
         ptx(f"@$0 cp.async.bulk.prefetch.L2.global [$1], {size * dtype.itemsize};", where, address)
 
     emit(build, ref, where, *index)

@@ -11,8 +11,6 @@ import numpy as np
 from jax import Array
 from jax._src.pallas.mosaic_gpu import core as gpu_core
 from jax._src.pallas.mosaic_gpu import lowering
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-from jax.experimental import io_callback
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -142,16 +140,6 @@ def follow_previous_kernel() -> None:
     """
     plgpu.griddepcontrol_wait()
     plgpu.griddepcontrol_launch_dependents()
-
-
-def fail_on_race(kernel: str) -> None:
-    """Raises if the kernel just interpreted had a data race, which JAX would only print."""
-
-    def check() -> None:
-        if gpu_callbacks.get_races().races_found:
-            raise RuntimeError(f"The interpreter found a data race in the {kernel} kernel.")
-
-    io_callback(check, None, ordered=True)
 
 
 _require_cuda = Primitive("jmoe_require_cuda")

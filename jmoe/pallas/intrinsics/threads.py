@@ -69,7 +69,9 @@ def select(condition: Array, on_true: Any, on_false: Any) -> Array:
     dtype = jnp.result_type(on_true, on_false)
     cases = [jnp.broadcast_to(jnp.asarray(case, dtype), shape) for case in (on_true, on_false)]
     result = value_type(dtype, *shape[1:])
-    return emit(lambda *args: [arith.select(*args)], condition, *cases, results=[result], pure=True)[0]
+    return emit(
+        lambda *args: [arith.select(*args)], condition, *cases, results=[result], pure=True
+    )[0]
 
 
 @with_twin(lambda values: 1 / values)
@@ -78,7 +80,9 @@ def reciprocal(values: Array) -> Array:
 
     def build(values: ir.Value) -> list[ir.Value]:
         instruction = "rcp.approx.ftz.f32 $0, $1;"
-        inverses = [mgpu_utils.inline_ptx(instruction, x, result_types=x.type) for x in elements(values)]
+        inverses = [
+            mgpu_utils.inline_ptx(instruction, x, result_types=x.type) for x in elements(values)
+        ]
         return [vector_of(inverses)]
 
     return emit(build, values, results=[value_type(jnp.float32, values.shape[1])], pure=True)[0]

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import arith, llvm, nvvm
 
+from jmoe.pallas.intrinsics.memory import load
 from jmoe.pallas.intrinsics.primitive import (
     THREADS,
     WARP,
@@ -58,7 +59,7 @@ def gather_rows(
     # Shared memory holds [height / 8, spans, 8, 128 bytes], with each row's pieces permuted.
     target = slot * (2 * height * depth) + (row >> 3) * (1024 * spans) + (row & 7) * 128
     target += (piece ^ (row & 7)) * 16
-    inside = [col + span * SPAN < width if width % depth else True for span in range(spans)]
+    inside = [col + span * SPAN < width if zero_fill else True for span in range(spans)]
 
     def build(memory: Any, shared: Any, col: Any, target: Any, *flags_and_rows: Any) -> None:
         start = arith.muli(arith.extui(int_type(64), col), constant(2, 64))
@@ -97,23 +98,70 @@ def arrive_when_gathered(barriers: Ref, index: Array) -> None:
 
 
 def _store_transposed_twin(staging: Ref, owner: Array, col: int, block: Array) -> None:
-    staging[owner, : block.shape[1], col : col + len(block)] = block.T
+    staging[owner, :, col : col + len(block)] = block.T
 
 
 @with_twin(_store_transposed_twin)
 def store_transposed(staging: Ref, owner: Array, col: int, block: Array) -> None:
-    """`staging[owner, :n, col : col + 64] = block.T`, for a 16-bit [64, n] result of wgmma."""
+    """`staging[owner, :, col : col + 64] = block.T`, for a 16-bit [64, n] result of wgmma.
+
+    Only `load_staged` can read it back.
+    """
     (_, height, pitch), thread = staging.shape, thread_index()
     # stmatrix moves four 8 x 8 matrices, and lane l gives the address of row l % 8 of matrix l // 8.
-    row = owner * height + (thread & 7) + ((thread & 16) >> 1)
-    offset = 2 * (row * pitch + col + (thread >> 5) * (WARP // 2) + (thread & 8))
+    row = (thread & 7) + ((thread & 16) >> 1)
+    first = _permuted(row, col + (thread >> 5) * (WARP // 2) + (thread & 8))
 
     def build(shared: ir.Value, offset: ir.Value, registers: Any) -> None:
         address = arith.addi(base_address(shared), offset)
         words = [*map(functools.partial(llvm.bitcast, int_type()), registers.flat)]
-        for slab in range(len(words) // 4):
+        for slab in range(height // SLAB_ROWS):
             target = f"[$0 + {2 * SLAB_ROWS * pitch * slab}]"
             text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {target}, {{$1, $2, $3, $4}};"
             ptx(text, address, *words[4 * slab : 4 * slab + 4])
 
-    emit(build, staging, offset, block)
+    emit(build, staging, 2 * ((owner * height + row) * pitch + first), block)
+
+
+@with_twin(load)
+def load_staged(staging: Ref, owner: Array, row: Array, col: Array, *, width: int) -> Array:
+    """Up to eight elements from `staging[owner, row, col]`."""
+    return load(staging, owner, row, _permuted(row, col), width=width)
+
+
+def _permuted(row: Array, col: Array) -> Array:
+    """Puts the same 16 bytes of eight consecutive rows in different banks."""
+    return col ^ ((row & 7) << 3)
+
+
+@with_twin(lambda streamed, warm=False: None)
+def hint_last_copy(streamed: bool, warm: bool = False) -> None:
+    """Tells L2 to evict what the TMA copy just before this call reads ahead of anything else."""
+
+    def build() -> None:
+        *_, copy = (
+            op
+            for op in ir.InsertionPoint.current.block.operations
+            if isinstance(op, nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp)
+        )
+        if warm:
+            with ir.InsertionPoint.after(copy.tmaDescriptor.owner):
+                ptx("prefetch.tensormap [$0];", copy.tmaDescriptor)
+        if not streamed:
+            return
+        [policy] = ptx(
+            "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", results=[int_type(64)]
+        )
+        nvvm.cp_async_bulk_tensor_shared_cluster_global(
+            copy.dstMem,
+            copy.tmaDescriptor,
+            list(copy.coordinates),
+            copy.mbar,
+            [],
+            multicast_mask=copy.multicastMask,
+            l2_cache_hint=policy,
+            predicate=copy.predicate,
+        )
+        copy.erase()
+
+    emit(build)

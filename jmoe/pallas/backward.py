@@ -1,0 +1,156 @@
+"""The backward pass, stage by stage. A stage runs only if a wanted gradient needs it."""
+
+import dataclasses
+import functools
+
+from jax import Array
+
+from jmoe.experts import other_layout, w1_arrays
+from jmoe.operands import Gradients, LayerOperands, MatmulOperands, Saved
+from jmoe.pallas.bias_gradient import bias_gradient
+from jmoe.pallas.combine import Terms, combine
+from jmoe.pallas.epilogue import Store, StoreAndZeroTail
+from jmoe.pallas.forward import gating_of, groups_of
+from jmoe.pallas.gemm import Inputs, gemm
+from jmoe.pallas.gradient_epilogue import Derived, Differentiate
+from jmoe.pallas.launch import Target
+from jmoe.pallas.plan import Pairs
+from jmoe.pallas.routing_gradient import WeightTerms, logits_gradient, weights_gradient
+from jmoe.pallas.rows import Rows, RowWeights
+from jmoe.pallas.schedule import Groups
+from jmoe.pallas.tactic import LayerGradientTactic, MatmulGradientTactic
+from jmoe.pallas.tile import Tile
+from jmoe.pallas.weight_gradient import Factor, weight_gradient
+from jmoe.pallas.weights import DenseWeights
+from jmoe.problem import Problem
+from jmoe.routing import Routing
+
+
+def layer(
+    operands: LayerOperands,
+    saved: Saved,
+    cotangent: Array,
+    problem: Problem,
+    tactic: LayerGradientTactic,
+    target: Target,
+    wanted: frozenset[str],
+) -> Gradients:
+    stages = _Layer(operands, saved, cotangent, problem, tactic, target, wanted)
+    return {name: getattr(stages, name)() for name in sorted(wanted)}
+
+
+def matmul(
+    operands: MatmulOperands,
+    cotangent: Array,
+    tactic: MatmulGradientTactic,
+    target: Target,
+    wanted: frozenset[str],
+) -> Gradients:
+    groups, layout, gradients = groups_of(operands), operands.layout, {}
+    if "lhs" in wanted:
+        weights = DenseWeights.of(operands.rhs, layout=other_layout(layout))
+        store = StoreAndZeroTail(live_rows=operands.live_tokens)
+        inputs = Inputs(Rows(cotangent), weights, groups, store)
+        gradients["lhs"] = gemm(inputs, tactic.lhs, target, "lhs_gradient")
+    if "rhs" in wanted:
+        factors = Factor.of(Rows(operands.lhs)), Factor.of(Rows(cotangent))
+        gradients["rhs"] = weight_gradient(*factors, groups, layout, tactic.rhs, target)
+    return gradients
+
+
+@dataclasses.dataclass
+class _Layer:
+    """A method for each gradient, named as in `Gradients`, and the two GEMMs that they share."""
+
+    operands: LayerOperands
+    saved: Saved
+    cotangent: Array
+    problem: Problem
+    tactic: LayerGradientTactic
+    target: Target
+    wanted: frozenset[str]
+
+    def __post_init__(self) -> None:
+        self.experts, self.early = self.operands.experts, self.problem.weight_on_input
+        routing, self.plan = self.saved.routing
+        self.routing = self.operands.routing if routing is None else routing
+        self.groups = Groups(self.plan.sizes)
+        self.row_weights = RowWeights(self.routing.weights, self.plan.pair_of_row)
+
+    @functools.cached_property
+    def derived(self) -> Derived:
+        early, wanted = self.early, self.wanted
+        routing = bool(wanted & {"weights", "logits"})
+        outputs = Derived(
+            d_pre=bool(wanted & {"x", "bias1"}) or (routing if early else "w1" in wanted),
+            weighted_d_pre=early and "w1" in wanted,
+            hidden="w2" in wanted,
+            d_weight=routing and not early,
+        )
+        gating = gating_of(self.problem)
+        epilogue = Differentiate(
+            self.saved.pre_activation, self.row_weights, gating, early, outputs
+        )
+        inputs = Inputs(
+            self._gathered(self.cotangent), self._transposed(self.experts.w2), self.groups, epilogue
+        )
+        return gemm(inputs, self.tactic.down, self.target, "hidden_gradient")
+
+    @functools.cached_property
+    def d_rows(self) -> Array:
+        """The gradient of each row's input, before the weight under `weight_on_input`."""
+        weights = self._transposed(*w1_arrays(self.experts))
+        inputs = Inputs(Rows(self.derived.d_pre), weights, self.groups, Store())
+        return gemm(inputs, self.tactic.up, self.target, "input_gradient")
+
+    def x(self) -> Array:
+        weights = self.routing.weights if self.early else None
+        terms = Terms(self.d_rows, self.plan.row_of_pair, weights, self.operands.live_tokens)
+        return combine(terms, self.problem.tokens, self.target)
+
+    def w1(self) -> Array | tuple[Array, ...]:
+        d_pre = Rows(self.derived.weighted_d_pre if self.early else self.derived.d_pre)
+        inputs, hidden = Factor.of(self._gathered(self.operands.x)), self.problem.hidden
+        if self.problem.gate != "pair":
+            return self._weight_gradient(inputs, Factor.of(d_pre), self.tactic.w1)
+        halves = Factor(d_pre, hidden), Factor(d_pre, hidden, offset=hidden)
+        return tuple(self._weight_gradient(inputs, half, self.tactic.w1) for half in halves)
+
+    def w2(self) -> Array:
+        factors = Factor.of(Rows(self.derived.hidden)), Factor.of(self._gathered(self.cotangent))
+        return self._weight_gradient(*factors, self.tactic.w2)
+
+    def bias1(self) -> Array:
+        assert self.experts.bias1 is not None
+        rows, dtype = Rows(self.derived.d_pre), self.experts.bias1.dtype
+        return bias_gradient(rows, None, self.groups, dtype, self.target)
+
+    def bias2(self) -> Array:
+        assert self.experts.bias2 is not None
+        rows, weights = self._gathered(self.cotangent), None if self.early else self.row_weights
+        return bias_gradient(rows, weights, self.groups, self.experts.bias2.dtype, self.target)
+
+    def weights(self) -> Array:
+        pairs = Pairs(self.routing.ids, self.operands.expert_map, self.operands.live_tokens)
+        terms = functools.partial(WeightTerms, pairs, self.plan.row_of_pair)
+        if self.early:
+            chosen = terms(None, self.operands.x, by_row=self.d_rows)
+        else:
+            chosen = terms(self.derived.d_weight, self.cotangent, by_expert=self.experts.bias2)
+        return weights_gradient(chosen, self.routing.weights.dtype, self.target)
+
+    def logits(self) -> Array:
+        assert not isinstance(self.operands.routing, Routing)
+        operands = self.operands.routing._replace(live_tokens=self.operands.live_tokens)
+        return logits_gradient(operands, self.routing.ids, self.weights(), self.target)
+
+    def _gathered(self, tokens: Array) -> Rows:
+        return Rows(tokens, self.plan.pair_of_row, self.problem.top_k)
+
+    def _transposed(self, *arrays: Array) -> DenseWeights:
+        return DenseWeights.of(*arrays, layout=other_layout(self.experts.layout))
+
+    def _weight_gradient(self, inputs: Factor, cotangent: Factor, tile: Tile) -> Array:
+        return weight_gradient(
+            inputs, cotangent, self.groups, self.experts.layout, tile, self.target
+        )

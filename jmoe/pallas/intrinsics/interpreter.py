@@ -1,0 +1,61 @@
+"""Running kernels in JAX's GPU interpreter: with races as errors, and on few cores."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.pallas.mosaic.interpret import thread_map
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental import io_callback
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib import xla_client
+
+_POOL_THREADS = 16  # More than the warpgroups of any cluster.
+
+
+def interpreter_params() -> plgpu.InterpretGPUParams:
+    thread_map._run_jaxpr = _warpgroup_runner()
+    # A TMA box may hang over the end of the weights. The intrinsics check their own bounds.
+    return plgpu.InterpretGPUParams(detect_races=True, out_of_bounds_reads="uninitialized")
+
+
+@functools.cache
+def _warpgroup_runner() -> Callable[..., None]:
+    """A stand-in for the function with which the interpreter runs each warpgroup.
+
+    A warpgroup that waits at a barrier blocks a thread of XLA's CPU pool. The default pool has a
+    thread for each core, so on a small machine the waiters take them all and deadlock. A client of
+    our own, which has a thread for each of its devices, leaves the user's untouched.
+    """
+    [device, *_] = xla_client.make_cpu_client(
+        asynchronous=False, num_devices=_POOL_THREADS
+    ).devices()
+    compiling = threading.Lock()
+
+    @functools.lru_cache(maxsize=8)
+    def program(jaxpr: Any, types: tuple[Any, ...]) -> Any:
+        lowered = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr)).lower(*types)
+        return lowered.compile({"xla_backend_optimization_level": 0})
+
+    def run(jaxpr: Any, consts: Any, *args: Any) -> None:
+        operands = jax.tree.map(np.asarray, (tuple(consts), *args))
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+        with jax.default_device(device):
+            with compiling:  # The warpgroups all run one program, so only the first compiles it.
+                compiled = program(jaxpr, types)
+            jax.block_until_ready(compiled(*operands))
+
+    return run
+
+
+def fail_on_race(kernel: str) -> None:
+    """Raises if the kernel just interpreted had a data race, which JAX would only print."""
+
+    def check() -> None:
+        if gpu_callbacks.get_races().races_found:
+            raise RuntimeError(f"The interpreter found a data race in the {kernel} kernel.")
+
+    io_callback(check, None, ordered=True)
