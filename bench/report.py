@@ -111,7 +111,7 @@ def markdown(results: Record) -> str:
         ]
     parts += [text for cell in results["cells"] for text in _kernel_tables(cell)]
     failures = [
-        f"- {side} failed on {_title(cell)}: {reason.splitlines()[0]}"
+        f"- {side} failed on {_title(cell)}: {reason}"
         for cell in results["cells"]
         for side, reason in cell["failures"].items()
     ]

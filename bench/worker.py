@@ -75,4 +75,4 @@ def _serve(pipe: Connection, factory: str, arguments: tuple[Any, ...]) -> None:
             pipe.send((False, getattr(served, method)(*arguments)))
         except Exception as error:
             traceback.print_exc()
-            pipe.send((True, f"{type(error).__name__}: {error}"))
+            pipe.send((True, f"{type(error).__name__}: {error}".splitlines()[0]))

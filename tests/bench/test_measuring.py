@@ -121,12 +121,15 @@ def test_a_pack_keeps_only_what_the_benchmark_calls(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", [[], ["--train"]], ids=["forward", "train"])
-def test_a_whole_run(tmp_path, mode):
-    options = ["--models=8x2x256x128", "--tokens=64", "--peers=grouped_mm", "--profile"]
-    command = [sys.executable, "-m", "bench", *options, *mode, "--json", tmp_path / "run.json"]
+@pytest.mark.parametrize("train", [False, True], ids=["forward", "train"])
+def test_a_whole_run(tmp_path, train):
+    peers = [n for n, side in SIDES.items() if side.installed() and (side.trains or not train)][1:]
+    options = ["--models=8x2x256x128", "--tokens=64", "--routing=uniform,skew-all", "--profile"]
+    options += ["--no-tune", f"--peers={','.join(peers)}", *["--train"] * train]
+    command = [sys.executable, "-m", "bench", *options, "--json", tmp_path / "run.json"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
-    [cell] = json.loads((tmp_path / "run.json").read_text())["cells"]
-    for side in "jmoe", "grouped_mm":
+    _, cell = json.loads((tmp_path / "run.json").read_text())["cells"]
+    assert cell["busiest"] == 4
+    for side in "jmoe", *peers:
         assert cell["sides"][side]["us"] > cell["floor_us"] > 0
         assert cell["sides"][side]["kernels"]

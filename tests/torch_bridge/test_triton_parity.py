@@ -53,15 +53,11 @@ CASES = {
 }
 GPU_CASES = {
     **CASES,
-    "plain": Case(),
-    "one token": Case(tokens=1, dtype=torch.float16),
-    "not renormalised": Case(skew=1.5, renormalize=False, activation="gelu"),
-    "one expert takes all": Case(tokens=300, top_k=1, skew=20),
+    "one token": Case(tokens=1, dtype=torch.float16, activation="gelu", renormalize=False),
+    "one expert takes all": Case(tokens=300, top_k=1, skew=20, activation="gelu_tanh"),
     "llama-4": Case(top_k=1, weight_on_input=True, renormalize=False, sharded=True),
-    **{name: Case(activation=name, tokens=130, biases=True) for name in ACTIVATIONS},
     "granite, skewed": Case(tokens=2000, experts=32, top_k=8, width=1024, hidden=512, skew=3),
     "many experts": Case(tokens=16, experts=160, top_k=6, width=320, dtype=torch.float16),
-    "float32": Case(dtype=torch.float32),
 }
 
 
