@@ -8,7 +8,7 @@ import functools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from bench.timing import Graph
 from bench.workloads import Case, make_cases
 
 ROUNDS = 15
+PAUSE_US = 2000  # Longer than any gap within a run.
 BURST = 50  # Calls between synchronisations: too few to fill the launch queue and block.
 
 
@@ -42,29 +43,35 @@ def host_us(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def device_us(runs: Mapping[str, Callable[[], object]], calls: int) -> dict[str, float]:
-    """The median time per call from each run's first kernel to its last, as the profiler sees it.
+def device_us(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """The median time from each run's first kernel to its last, as the profiler sees it.
 
     Torch's events cannot be recorded on JAX's stream, but CUPTI sees every kernel in the process.
     """
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    order = list(runs) * ROUNDS
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for name in order:
-            runs[name]()
-            torch.cuda.synchronize()
-    kernels = sorted(
-        (event.time_range.start, event.time_range.end)
-        for event in profile.events()
-        if event.device_type == torch.autograd.DeviceType.CUDA and "jmoe" in event.name
-    )
-    each, extra = divmod(len(kernels), len(order))
-    if extra or not each:
-        raise RuntimeError(f"the profiler saw {len(kernels)} kernels in {len(order)} equal runs")
-    for index, name in enumerate(order):
-        starts, ends = zip(*kernels[index * each : (index + 1) * each], strict=True)
-        samples[name].append((max(ends) - starts[0]) / calls)
+    for name in [*runs, *reversed(list(runs))]:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(ROUNDS):
+                time.sleep(2 * PAUSE_US / 1e6)
+                runs[name]()
+                torch.cuda.synchronize()
+        samples[name] += spans(
+            (event.time_range.start, event.time_range.end)
+            for event in profile.events()
+            if event.device_type == torch.autograd.DeviceType.CUDA
+        )
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def spans(kernels: Iterable[tuple[float, float]]) -> list[float]:
+    """The length of each stretch of kernels, given as (start, end), that pauses set apart."""
+    stretches: list[list[float]] = []
+    for start, end in sorted(kernels):
+        if stretches and start - stretches[-1][1] < PAUSE_US:
+            stretches[-1][1] = max(stretches[-1][1], end)
+        else:
+            stretches.append([start, end])
+    return [end - start for start, end in stretches]
 
 
 def from_jax(model: Model, cases: Sequence[Case]) -> Callable[[], object]:
@@ -95,10 +102,10 @@ def measure(model: Model, tokens: int, sides: Sequence[str]) -> dict[str, float]
     runs: dict[str, Callable[[], Any]] = {"graph": graph.replay, "JAX": from_jax(model, cases)}
     for run in [*runs.values()] * 3:
         run()
-    device = device_us(runs, len(cases))
+    device = device_us(runs)
     return {
         **{f"host: {side}": us for side, us in host.items()},
-        **{f"GPU: {name}": us for name, us in device.items()},
+        **{f"GPU: {name}": us / len(cases) for name, us in device.items()},
         "graph / JAX": device["graph"] / device["JAX"],
     }
 
