@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import os
 import tempfile
@@ -101,9 +102,8 @@ class JaxRunner:
         # A GPU can finish a layer sooner than the host can start the next, so all cases go in one
         # executable. A CPU would run those side by side.
         length = 1 if self.device.platform == "cpu" else cases
-        once = jax.jit(function)
+        chain = jax.jit(functools.partial(_in_order, jax.jit(function)))
         with jax.default_device(self.device):
-            chain = jax.jit(lambda cases: [once(case) for case in cases])
             return _Chain(chain.lower([specs] * length).compile(), length)
 
     def upload(self, array: np.ndarray) -> Buffer:
@@ -117,6 +117,15 @@ class JaxRunner:
 
     def row_norms(self, array: Buffer, minus: Buffer | None = None) -> np.ndarray:
         return np.asarray(_row_norms(array, minus))
+
+
+def _in_order(function: Function, cases: list[Case]) -> list[list[jax.Array]]:
+    results = [function(cases[0])]
+    for case in cases[1:]:
+        # Else XLA runs every call's first kernel before any call's second.
+        results[-1], case = jax.lax.optimization_barrier((results[-1], case))
+        results.append(function(case))
+    return results
 
 
 _repeat = jax.jit(jnp.resize, static_argnums=1)
@@ -142,10 +151,12 @@ class _Chain:
         batches = [list(batch) for batch in itertools.batched(cases, self.length)]
 
         def seconds(passes: int) -> float:
+            *earlier, last = batches * passes
             start = time.perf_counter()
-            for batch in batches * passes:
-                results = self.compiled(batch)
-            jax.block_until_ready(results)  # The device runs executables in order.
+            for batch in earlier:
+                # Dropping results frees their addresses: at new ones XLA rebuilds its CUDA graph.
+                self.compiled(batch)
+            jax.block_until_ready(self.compiled(last))  # The device runs executables in order.
             return time.perf_counter() - start
 
         return seconds

@@ -181,7 +181,9 @@ class _Contest:
         ]
         if skipped:
             outcome = "skipped candidates for" if self.timings else "could not tune"
-            lines = (f"\n  {tactics.describe(s['tactic'])}: {s['reason']}" for s in skipped)
+            # A fault that is not the tactic's own, such as a full device, is named once.
+            examples = {s["reason"]: tactics.describe(s["tactic"]) for s in reversed(skipped)}
+            lines = (f"\n  {reason} (with {tactic})" for reason, tactic in examples.items())
             warnings.warn(f"jmoe {outcome} {describe(key)}:{''.join(lines)}", stacklevel=2)
         if not self.timings:
             return None

@@ -43,11 +43,11 @@ def decode(kind: Any, value: Any, name: str = "tactic") -> Any:
 
 
 def describe(fields: dict[str, Any]) -> str:
-    """An encoded tactic on one line, less its switches that are off."""
+    """An encoded tactic on one line, less the fields that are off or zero."""
     words = []
     for name, value in fields.items():
         if isinstance(value, dict):
             words.append(f"{name}({describe(value)})")
-        elif value is not None and value is not False:
+        elif value:
             words.append(name if value is True else f"{name}={value}")
     return " ".join(words)

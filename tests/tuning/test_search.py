@@ -93,7 +93,7 @@ def test_a_bucket_tries_the_next_larger_ones_favourite(clock, monkeypatch):
 def test_a_faulty_candidate_is_skipped_and_reported_however_fast(clock, candidates, fault, reason):
     candidates(Toy(1), Toy(fault), Toy(2))
     clock.cost = lambda tactic, tokens: {fault: 0.1, 1: 1, 2: 0.5}[tactic.up]
-    with pytest.warns(UserWarning, match=f"skipped candidates.*\n.*up={fault}.*{reason}"):
+    with pytest.warns(UserWarning, match=f"skipped candidates.*\n.*{reason}.*up={fault}"):
         [entry] = jmoe.tune(matmul, *arguments())
     assert entry["tactic"]["up"] == 2
     assert [skipped["tactic"]["up"] for skipped in entry["skipped"]] == [fault]

@@ -113,3 +113,8 @@ def test_the_number_of_workers_can_be_set(monkeypatch):
     monkeypatch.setenv(lowering.VARIABLE, "many")
     with pytest.raises(ValueError, match="JMOE_TUNING_WORKERS must be a number"):
         lowering.worker_count()
+
+
+def test_a_gpus_chain_of_calls_gives_each_case_its_own_result():
+    cases = [{"x": np.float32(value)} for value in (1, 2, 3)]
+    assert runner._in_order(lambda case: [2 * case["x"]], cases) == [[2], [4], [6]]
