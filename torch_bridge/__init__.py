@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch_bridge.layers import grouped_mm
 from torch_bridge.transformers import register_transformers
-from torch_bridge.vllm import (
-    fused_experts,
-    fused_moe,
+from torch_bridge.vllm.experts import fused_experts, fused_moe
+from torch_bridge.vllm.routing import (
     fused_topk,
     fused_topk_bias,
     grouped_topk,

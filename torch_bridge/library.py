@@ -13,7 +13,7 @@ import functools
 import importlib
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -31,8 +31,22 @@ class Op:
     tensors: tuple[str, ...]
     options: tuple[str, ...]
     differentiable: frozenset[str]
-    fake: Callable[..., Any]  # Makes uninitialised results. Only the first takes a gradient.
+    allocate: Callable[..., Any]  # Makes uninitialised results. Only the first takes a gradient.
     result_count: int
+
+    def check_devices(self, devices: Iterable[torch.device | None]) -> None:
+        """Given each tensor's device, or None for one that is absent."""
+        (first, device), *rest = ((n, d) for n, d in zip(self.tensors, devices, strict=True) if d)
+        for name, other in rest:
+            if other != device:
+                raise ValueError(
+                    f"{first} is on {device} but {name} is on {other}. Move them to one device."
+                )
+
+    def fake(self, *args: Any) -> Any:
+        # One meta tensor, such as an offloaded weight, is enough to send real tokens here.
+        self.check_devices(None if t is None else t.device for t in args[: len(self.tensors)])
+        return self.allocate(*args)
 
     def results(self, *args: Any) -> list[Tensor]:
         results = self.fake(*args)
@@ -58,7 +72,7 @@ def operation(*differentiable: str) -> Callable[[Callable[..., Any]], Callable[.
             tensors=tuple(name for kind, name in declared if kind.startswith("Tensor")),
             options=tuple(name for kind, name in declared if not kind.startswith("Tensor")),
             differentiable=frozenset(differentiable),
-            fake=fake,
+            allocate=fake,
             result_count=returns.count("Tensor"),
         )
         call = _define_forward(op, f"{parameters} -> {returns}")

@@ -111,11 +111,8 @@ def _signature(op: Op, options: tuple[Any, ...], metadata: Sequence[_Metadata]) 
     """Makes the checks that jmoe cannot, or would word for JAX."""
     given = {name: m for name, m in zip(op.tensors, metadata, strict=True) if m is not None}
     first, (first_shape, _, device) = next(iter(given.items()))
-    for name, (shape, dtype, own_device) in given.items():
-        if own_device != device:
-            raise ValueError(
-                f"{first} is on {device} but {name} is on {own_device}. Move them to one device."
-            )
+    op.check_devices(m[2] if m else None for m in metadata)
+    for name, (shape, dtype, _) in given.items():
         if name in PER_TOKEN and len(shape) != (axes := 1 if name == "mask" else 2):
             raise ValueError(
                 f"{name} must have {axes} axes, tokens first, got shape {tuple(shape)}. Reshape it."

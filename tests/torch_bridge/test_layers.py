@@ -182,6 +182,7 @@ def test_grouped_mm(place, transposed):
         ),
         ({"backend": "triton"}, ValueError, "backend must be one of"),
         ({"backend": "pallas"}, ValueError, "pallas"),
+        ({"expert_map": [0] * E}, TypeError, "expert_map must be a torch tensor"),
         ({"inplace": True}, TypeError, "inplace"),
         ({"hidden_states": torch.ones(5, D).half()}, TypeError, "float16 but w1 is torch.float32"),
         ({"hidden_states": torch.ones(6, D)}, ValueError, "x has 6 tokens but weights has 5"),
@@ -206,6 +207,13 @@ def test_weights_in_jaxs_layout_are_named():
 def test_other_forms_of_grouped_mm_are_refused():
     with pytest.raises(ValueError, match=r"rhs \[G, K, N\]"):
         grouped_mm(torch.ones(4, 8), torch.ones(8, 4), torch.tensor([8]))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_offloaded_weights_give_an_error_and_not_garbage(training):
+    x, w1, w2, logits = CPU.layer(5)
+    with pytest.raises(ValueError, match="x is on cpu but w2 is on meta"):
+        fused_moe(x.requires_grad_(training), w1, w2.to("meta"), logits, K)
 
 
 @pytest.mark.gpu

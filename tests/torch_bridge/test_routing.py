@@ -98,6 +98,8 @@ def test_grouped_topk_and_its_gradient(place):
         (lambda x: fused_topk(x, x, 2, True, torch.int8), TypeError, "indices_type"),
         (lambda x: fused_topk(x, x, 2, True, None, "none"), ValueError, "scoring_func"),
         (lambda x: fused_topk(x[:2], x, 2, True), ValueError, "same number of tokens"),
+        (lambda x: fused_topk(x, x, 2.0, True), TypeError, "topk must be an integer"),
+        (lambda x: grouped_topk(x, x, 2, True, is_padding=[True]), TypeError, "is_padding"),
         (lambda x: fused_topk(x, x, 13, True), ValueError, "top_k=13"),
         (lambda x: grouped_topk(x, x, 2, True, 5, 1), ValueError, "groups=5 must divide"),
         (

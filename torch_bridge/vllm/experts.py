@@ -1,0 +1,162 @@
+"""The layer, and the reading of vLLM's activation and config objects."""
+
+import enum
+from typing import Any
+
+from torch import Tensor
+
+from torch_bridge import ops
+from torch_bridge.layers import (
+    Activation,
+    check_integers,
+    check_optional_tensors,
+    check_tensors,
+    prepare,
+)
+
+_ACTIVATIONS = {
+    **{name: Activation("first", name) for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+    **{f"{name}_no_mul": Activation(None, name) for name in ("silu", "gelu", "gelu_tanh", "relu2")},
+    "gelu_pytorch_tanh": Activation("first", "gelu_tanh"),
+    "swigluoai": Activation("interleaved", "swiglu", 1.702, 1.0, 7.0),
+    "swigluoai_uninterleave": Activation("first", "swiglu"),
+    "swiglustep": Activation("first", "swiglu_step", limit=7.0),
+}
+# A config is quantised if any of these is set.
+_QUANTISATION = (
+    *("quant_dtype", "weight_quant_dtype", "ocp_mx_scheme", "block_shape"),
+    *("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"),
+    *("per_act_token_quant", "per_out_ch_quant", "g1_alphas", "g2_alphas"),
+    *("w1_scale", "w2_scale", "w1_zp", "w2_zp", "a1_scale", "a2_scale"),
+)
+_CONSTANTS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit")
+_FIELDS = ("w1_bias", "w2_bias", *_CONSTANTS, *_QUANTISATION)
+
+
+def fused_experts(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str | enum.Enum = "silu",
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int = -1,
+    expert_map: Tensor | None = None,
+    quant_config: Any = None,
+    *,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """Runs each row of `hidden_states` [T, D] through its experts and sums the weighted results.
+
+    Args:
+        hidden_states: The tokens, in the weights' dtype.
+        w1: [E, 2F, D], gate rows first, or [E, F, D] for an activation without a gate.
+        w2: [E, D, F].
+        topk_weights: [T, K].
+        topk_ids: [T, K], of any integer dtype. One that is out of range adds nothing.
+        activation: vLLM's `MoEActivation`, or its value.
+        apply_router_weight_on_input: Whether the weight multiplies the expert's input.
+        global_num_experts: The length of `expert_map`, or -1.
+        expert_map: Each global id's index in the weights, or -1 if it is elsewhere.
+        quant_config: vLLM's `FusedMoEQuantConfig`, or any object with those of its attributes
+            that are needed. It carries the biases and the activation's constants.
+        batch_invariant: Whether a token's bits must not depend on the rest of the batch.
+        backend: "pallas", "interpret" or "xla". None takes Pallas where it can.
+    """
+    check_tensors(
+        hidden_states=hidden_states, w1=w1, w2=w2, topk_weights=topk_weights, topk_ids=topk_ids
+    )
+    _check_expert_count(global_num_experts, w1, expert_map)
+    biases, function = _read_config(quant_config, activation, apply_router_weight_on_input)
+    layout, x, weights = prepare("out_in", hidden_states, w1, w2)
+    options = layout, *function, apply_router_weight_on_input, batch_invariant, backend
+    return ops.fused_experts(x, *weights, topk_weights, topk_ids, *biases, expert_map, *options)
+
+
+def fused_moe(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    gating_output: Tensor,
+    topk: int,
+    renormalize: bool = True,
+    *,
+    activation: str | enum.Enum = "silu",
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int = -1,
+    expert_map: Tensor | None = None,
+    quant_config: Any = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`fused_topk` on the logits `gating_output` [T, E], then `fused_experts`, in one op."""
+    check_tensors(hidden_states=hidden_states, w1=w1, w2=w2, gating_output=gating_output)
+    check_integers(topk=topk)
+    _check_expert_count(global_num_experts, w1, expert_map)
+    biases, function = _read_config(quant_config, activation, apply_router_weight_on_input)
+    layout, x, weights = prepare("out_in", hidden_states, w1, w2)
+    options = layout, *function, apply_router_weight_on_input, batch_invariant, backend
+    return ops.fused_moe(
+        x, *weights, gating_output, *biases, expert_map, topk, renormalize, *options
+    )
+
+
+def _read_config(
+    config: Any, activation: str | enum.Enum, weight_on_input: bool
+) -> tuple[tuple[Tensor | None, Tensor | None], Activation]:
+    name = activation if isinstance(activation, str) else getattr(activation, "value", None)
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"activation must be one of {tuple(_ACTIVATIONS)}, got {activation!r}.")
+    if config is None and name != "swigluoai_uninterleave":
+        return (None, None), _ACTIVATIONS[name]
+    if config is not None and not any(hasattr(config, field) for field in _FIELDS):
+        raise TypeError(
+            "quant_config must be vLLM's FusedMoEQuantConfig or have its attributes, got "
+            f"{type(config).__name__}."
+        )
+    for field in _QUANTISATION:
+        value = getattr(config, field, None)
+        if value is not None and value is not False:
+            raise ValueError(
+                f"Quantised experts are not supported, but quant_config.{field} is set. "
+                "Dequantise the weights."
+            )
+    biases = getattr(config, "w1_bias", None), getattr(config, "w2_bias", None)
+    check_optional_tensors(w1_bias=biases[0], w2_bias=biases[1])
+    if weight_on_input and biases[0] is not None:
+        raise ValueError(
+            "apply_router_weight_on_input with w1_bias is not supported: vLLM's function scales "
+            "that bias and its layer does not. For the layer's meaning, call "
+            "torch.ops.jmoe.fused_experts with weight_on_input=True."
+        )
+    return biases, _with_constants(name, config)
+
+
+def _with_constants(name: str, config: Any) -> Activation:
+    function = _ACTIVATIONS[name]
+    alpha, beta, limit = (getattr(config, field, None) for field in _CONSTANTS)
+    if limit is None and name == "swigluoai_uninterleave":
+        raise ValueError(f"{name!r} needs a limit. Give it as quant_config.gemm1_clamp_limit.")
+    # The op refuses a constant that its activation does not take.
+    return Activation(
+        function.gate,
+        "swiglu" if name == "silu" and limit is not None else function.name,
+        function.alpha if alpha is None else alpha,
+        function.beta if beta is None else beta,
+        function.limit if limit is None else limit,
+    )
+
+
+def _check_expert_count(count: int, w1: Tensor, expert_map: Tensor | None) -> None:
+    if expert_map is not None:
+        check_tensors(expert_map=expert_map)
+    if count == -1:
+        return
+    owner, actual = ("w1", w1.shape[0]) if expert_map is None else ("expert_map", len(expert_map))
+    if count != actual:
+        raise ValueError(
+            f"global_num_experts is {count}, but {owner} covers {actual} experts. To run a share "
+            "of the experts, pass an expert_map with an entry for each global one."
+        )
