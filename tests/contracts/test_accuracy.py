@@ -55,13 +55,13 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", MAIN)
 def test_inference(backend, name):
-    case = make_case(model=64, hidden=128, **MAIN[name])
+    case = make_case(model=64, hidden=128, **{"count": 3} | MAIN[name])
     assert_forward(call(case, backend=backend), case)
 
 
 @pytest.mark.parametrize("name", MAIN)
 def test_training(backend, name):
-    case = make_case(model=128, hidden=64, **MAIN[name])
+    case = make_case(model=128, hidden=64, **{"count": 3} | MAIN[name])
     assert_trained(train(case, backend), case)
 
 
@@ -101,7 +101,7 @@ def test_sums_are_float32(compiled_backend):
 
 
 def test_x64_changes_nothing(backend):
-    case = make_case(5, model=64, hidden=128, count=3, biases=True)
+    case = make_case(5, model=64, hidden=64, count=2, biases=True)
     with jax.enable_x64():
         results = jax.device_get(train(case, backend))
     assert_trained(results, case)

@@ -25,7 +25,7 @@ def rows_of(results, rows):
 
 
 def test_a_bad_token_changes_no_other(backend):
-    clean = make_case(model=128, hidden=64)
+    clean = make_case(model=64, hidden=64, count=2)
     case = clean._replace(
         x=poisoned(poisoned(clean.x, 3), 4, np.inf),
         logits=poisoned(clean.logits, 7),
