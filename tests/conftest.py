@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import subprocess
 
 # These must be set before JAX starts a backend.
 # Several xdist workers, and torch, share one GPU.
@@ -31,10 +32,20 @@ hypothesis.settings.load_profile("jmoe")
 
 @functools.cache
 def has_hopper():
-    device = jax.devices()[0]
-    return device.platform == "gpu" and device.compute_capability == "9.0"
+    """Asks the driver, since JAX falls back to the CPU when it fails to start on a GPU."""
+    hidden = (
+        os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    )
+    if hidden or not shutil.which("nvidia-smi"):
+        return False
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    return "9.0" in subprocess.run(query, capture_output=True, text=True).stdout.split()
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_hopper():
+    if not item.get_closest_marker("gpu"):
+        return
+    if not has_hopper():
         pytest.skip("needs a Hopper GPU")
+    if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+        pytest.fail(f"this machine has a Hopper GPU, but JAX is using {jax.devices()[0]}")
