@@ -20,14 +20,14 @@ class Shape(NamedTuple):
 
 
 class Rates(NamedTuple):
-    memory: float = 3.12e6  # Bytes from DRAM.
-    block: float = 6e4  # Bytes that one block can draw.
-    latency: float = 1.2  # Of a stage, under load.
-    burst: float = 2.5  # Inputs' worth of DRAM time lost at each run along a weight's row.
-    macs: float = 2.95e6  # Multiply-adds in one SM, at the power limit.
-    cache: float = 2.2e5  # Bytes from L2 whose power costs an SM's tensor cores a microsecond.
-    step: float = 0.03  # A stage's barriers.
-    epilogue: float = 2.5e4  # Elements that one consumer unloads.
+    memory: float = 3.1e6  # Bytes from DRAM.
+    block: float = 1e5  # Bytes that one block can draw.
+    latency: float = 0.9  # Of a stage, under load.
+    burst: float = 3.2  # Inputs' worth of DRAM time lost at each run along a weight's row.
+    macs: float = 3.5e6  # Multiply-adds in one SM, at the power limit.
+    cache: float = 2.8e5  # Bytes from L2 whose power costs an SM's tensor cores a microsecond.
+    step: float = 0.055  # A stage's barriers.
+    epilogue: float = 1.05e4  # Elements that one consumer unloads.
     blend: float = 4.0  # The norm that joins memory time and tensor time. Neither hides entirely.
 
 
@@ -62,19 +62,28 @@ def estimate(problem: Problem, shape: Shape, tile: Tile, rates: Rates = RATES) -
     macs = tile.span * tile.depth * max(height, (MMA_M + height) / 2)
     busy = steps * (macs / rates.macs + stage_bytes / rates.cache + rates.step)
     unload = height * tile.cols / rates.epilogue
-    busy = max(busy, (busy + unload) / 2) if tile.turns else busy + unload / tile.resident
+    busy = max(busy, (busy + unload) / 2) if tile.turns else busy + unload
     slots = problem.device.cores if problem.device.is_hopper else 132
     tensor = busy * math.ceil(tiles / slots) if tiles < slots else busy * (tiles / slots + 0.5)
 
     # The last wave may have too few blocks to draw DRAM's bandwidth.
     moved = weight_bytes * burst + 2 * groups * statistics.fmean(sizes) * (inputs + outputs)
     ahead = (tile.stages(problem.experts) - 1) * 2 * tile.depth * tile.span
-    draw, blocks = min(rates.block, ahead / rates.latency), slots * tile.resident
+    draw, blocks = min(rates.block, ahead / rates.latency), slots
     waves, last = divmod(tiles, blocks)
     memory = (moved / tiles) * (
         waves * max(blocks / rates.memory, 1 / draw) + (last and max(last / rates.memory, 1 / draw))
     )
     return float((memory**rates.blend + tensor**rates.blend) ** (1 / rates.blend))
+
+
+def streams(problem: Problem, tile: Tile, outputs: int) -> bool:
+    """Whether L2 should evict a GEMM's weights first: they are barely reused, and its result fits.
+
+    A larger result is written back less efficiently when it is allowed to fill the cache.
+    """
+    result_bytes = 2 * problem.rows_per_expert * problem.experts * outputs
+    return problem.rows_per_expert <= 2 * tile.rows and result_bytes <= 40e6
 
 
 def _groups(problem: Problem) -> tuple[float, list[float]]:

@@ -39,6 +39,10 @@ class Epilogue(Protocol):
     def output_types(self, rows: int, width: int, dtype: Any) -> Any:
         """For a product with `width` columns in each part of the weights."""
 
+    def prefetch(self, slab: Slab) -> None:
+        """Called before the product is made, to bring into L2 what `fetch` will want from DRAM."""
+        return
+
     def fetch(self, slab: Slab) -> Any:
         """Starts the loads that `finish` needs, so that several slabs' are in flight at once."""
 

@@ -5,6 +5,7 @@ from jax import Array
 from jmoe.experts import Experts, w1_arrays
 from jmoe.operands import LayerOperands, MatmulOperands, Saved
 from jmoe.pallas.combine import Terms, combine
+from jmoe.pallas.cost import streams
 from jmoe.pallas.epilogue import Activate, Gating, Store, StoreAndZeroTail
 from jmoe.pallas.gemm import Inputs, gemm
 from jmoe.pallas.launch import Target
@@ -24,23 +25,20 @@ def layer(
     routing, plan = _route_and_sort(operands, problem, target)
     groups = Groups(plan.sizes)
 
-    early = RowWeights(routing.weights, plan.pair_of_row) if experts.weight_on_input else None
+    on_input = RowWeights(routing.weights, plan.pair_of_row) if experts.weight_on_input else None
     tokens = Rows(x, plan.pair_of_row, problem.top_k)
-    activate = Activate(experts.bias1, early, gating, keep)
-    up = Inputs(
-        tokens,
-        _up_weights(experts, gating),
-        groups,
-        activate,
-        upcoming=experts.w2.reshape(problem.experts, -1) if tactic.up.prefetch else None,
-    )
+    activate = Activate(experts.bias1, on_input, gating, keep)
+    w1 = _up_weights(experts, gating, streams(problem, tactic.up, problem.hidden))
+    up = Inputs(tokens, w1, groups, activate, upcoming=experts.w2)
     hidden, pre_activation = gemm(up, tactic.up, target, "up")
 
-    w2 = DenseWeights.of(experts.w2, layout=experts.layout)
-    y = gemm(Inputs(Rows(hidden), w2, groups, Store(experts.bias2)), tactic.down, target, "down")
+    streamed = streams(problem, tactic.down, problem.model)
+    w2 = DenseWeights.of(experts.w2, layout=experts.layout, streamed=streamed)
+    down = Inputs(Rows(hidden), w2, groups, Store(experts.bias2), early=bool(tactic.down.early))
+    y = gemm(down, tactic.down, target, "down")
 
-    late = None if experts.weight_on_input else routing.weights
-    out = combine(Terms(y, plan.row_of_pair, late, operands.live_tokens), len(x), target)
+    on_output = None if experts.weight_on_input else routing.weights
+    out = combine(Terms(y, plan.row_of_pair, on_output, operands.live_tokens), len(x), target)
     computed = None if isinstance(operands.routing, Routing) else routing
     return out, Saved(pre_activation, (computed, plan)) if keep else None
 
@@ -70,10 +68,10 @@ def _route_and_sort(
     return route_and_sort(routing._replace(live_tokens=live), problem.experts, target, expert_map)
 
 
-def _up_weights(experts: Experts, gating: Gating) -> DenseWeights:
+def _up_weights(experts: Experts, gating: Gating, streamed: bool) -> DenseWeights:
     arrays = w1_arrays(experts)
     if len(arrays) == 2:
         parts = tuple(Part((array,)) for array in arrays)
     else:
         parts = tuple(Part(arrays, offset) for offset in gating.offsets)
-    return DenseWeights(parts, gating.outputs // len(parts), experts.layout)
+    return DenseWeights(parts, gating.outputs // len(parts), experts.layout, streamed)

@@ -11,30 +11,41 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jmoe.checks import static
 from jmoe.pallas import intrinsics
 from jmoe.pallas.epilogue import Epilogue
 from jmoe.pallas.intrinsics import SWIZZLED, Ref
 from jmoe.pallas.launch import Target, block_index, cluster_rank, launch, warpgroup_index
 from jmoe.pallas.ring import Ring, specialise, tile_roles
 from jmoe.pallas.rows import Rows
-from jmoe.pallas.schedule import Groups, Schedule, most_row_tiles
+from jmoe.pallas.schedule import Groups, Schedule, Work, most_row_tiles
 from jmoe.pallas.staging import Product, Staging
 from jmoe.pallas.tile import Tile
 from jmoe.pallas.warp import divide, divide_up
 from jmoe.pallas.weights import DenseWeights
 
 
-class Inputs(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """With `early` the kernel starts to load weights while the one before it still runs.
+
+    That is safe only if the groups and the weights were inputs of that one too. `upcoming` is never
+    read. It makes the next GEMM's weights such an input, whatever order XLA would have chosen.
+    """
+
     rows: Rows
     weights: DenseWeights
     groups: Groups
     epilogue: Epilogue
-    upcoming: Array | None = None  # The next GEMM's weights, to start fetching as this one ends.
+    upcoming: Array | None = None
+    early: bool = static(default=False)
 
 
 class _Scratch(NamedTuple):
@@ -51,7 +62,7 @@ def gemm(inputs: Inputs, tile: Tile, target: Target, name: str) -> Any:
     dtype, stages = rows.array.dtype, tile.stages(groups.count)
     col_tiles = pl.cdiv(weights.width * len(weights.parts), tile.span)
     most_tiles = most_row_tiles(rows.count, groups.count, tile) * col_tiles
-    clusters = min(most_tiles, max(1, target.cores * tile.resident // tile.cluster))
+    clusters = min(most_tiles, max(1, target.cores // tile.cluster))
 
     def body(inputs: Inputs, outputs: Any, scratch: _Scratch) -> None:
         schedule = Schedule(tile, col_tiles, clusters, *scratch.tables)
@@ -61,7 +72,7 @@ def gemm(inputs: Inputs, tile: Tile, target: Target, name: str) -> Any:
             prepare=lambda: schedule.build(inputs.groups, rows.count),
             produce=block.produce,
             consume=block.consume,
-            finish=block.finish,
+            early=inputs.early,
         )
 
     scratch = _Scratch(
@@ -101,55 +112,50 @@ class _Block:
         return self.inputs.rows.array.shape[1] // self.tile.depth
 
     def produce(self) -> None:
-        pl.loop(0, self.schedule.count())(self._load_tile)
+        tile, ring, rows = self.tile, self.scratch.ring, self.inputs.rows
+        count, preloaded = self.schedule.count(), jnp.int32(0)
+        if self.inputs.early:
+            preloaded = jnp.minimum(count * self.steps, ring.stages)
 
-    def finish(self) -> None:
-        if self.inputs.upcoming is not None and self.tile.prefetch:
-            pl.when(self.schedule.count() > 0)(self._prefetch)
+            @pl.loop(0, preloaded)
+            def _(step: Array) -> None:
+                turn, k = divide(step, self.steps)
+                self._load_weights(self.schedule.work(turn), turn, k)
 
-    def _prefetch(self) -> None:
-        group, place, row_tiles = self.schedule.locate(jnp.int32(0))
-        upcoming = self.inputs.upcoming
-        piece = {0: 128, 1: 32, 2: 64}[self.tile.kind]
-        pieces = upcoming.shape[1] // piece
-        share = divide(jnp.int32(pieces), row_tiles * self.schedule.col_tiles)[0]
-        most = self.tile.prefetch * 512 * 132 // self.schedule.clusters // piece
-        thread = intrinsics.thread_index()
-        for first in range(0, most, 128):
-            where = first + thread < jnp.minimum(share, most)
-            intrinsics.prefetch(
-                upcoming,
-                group,
-                (place * share + first + thread) * piece,
-                size=piece,
-                where=where,
-                bulk=self.tile.kind == 0,
-            )
+            intrinsics.follow_previous_kernel(release=False)
 
-    def _load_tile(self, turn: Array) -> None:
-        tile, scratch, (rows, weights, *_) = self.tile, self.scratch, self.inputs
-        work, team = self.schedule.work(turn), divide(turn, tile.teams)[1]
-        sources = rows.sources(
-            rows.look_up(work.first_row, work.live_rows, tile.rows), work.live_rows
+        @pl.loop(0, count)
+        def _(turn: Array) -> None:
+            work = self.schedule.work(turn)
+            looked_up = rows.look_up(work.first_row, work.live_rows, tile.rows)
+            sources = rows.sources(looked_up, work.live_rows)
+
+            # Unrolled, a short loop would keep every address in the producer's few registers.
+            @pl.loop(0, lax.optimization_barrier(jnp.int32(self.steps)))
+            def _(k: Array) -> None:
+                step = turn * self.steps + k
+                pl.when(step >= preloaded)(lambda: self._load_weights(work, turn, k))
+                slot, full = ring.place(step, turn)
+                # A dead row keeps stale bits. They reach only its own results, which go unstored.
+                intrinsics.gather_rows(
+                    rows.array,
+                    sources,
+                    k * tile.depth,
+                    self.scratch.rows_smem,
+                    slot,
+                    zero_fill=False,
+                )
+                intrinsics.arrive_when_gathered(ring.full, full)
+
+    def _load_weights(self, work: Work, turn: Array, k: Array) -> None:
+        slot, full = self.scratch.ring.acquire(turn * self.steps + k, turn)
+        stage, barrier = self.scratch.weights_smem.at[slot], self.scratch.ring.full.at[full]
+        self.inputs.weights.copy(
+            self.tile, work.group, work.col_tile, k * self.tile.depth, stage, barrier
         )
-        steps = self.steps // weights.segments
-
-        def load_stage(segment: int, k: Array) -> None:
-            step = segment * steps + k
-            slot, full = scratch.ring.acquire(turn * self.steps + step, team)
-            stage, barrier = scratch.weights_smem.at[slot], scratch.ring.full.at[full]
-            weights.copy(tile, work.group, work.col_tile, segment, k * tile.depth, stage, barrier)
-            # A dead row keeps stale bits. They reach only its own results, which nobody stores.
-            intrinsics.gather_rows(
-                rows.array, sources, step * tile.depth, scratch.rows_smem, slot, zero_fill=False
-            )
-            intrinsics.arrive_when_gathered(scratch.ring.full, full)
-
-        for segment in range(weights.segments):
-            pl.loop(0, steps)(functools.partial(load_stage, segment))
 
     def consume(self) -> None:
-        tile, (_, weights, groups, epilogue, _) = self.tile, self.inputs
+        tile, weights, epilogue = self.tile, self.inputs.weights, self.inputs.epilogue
         team, sharer = tile_roles(tile)
         staging = Staging(tile, self.scratch.staging_smem, len(weights.parts), weights.width)
         heights = range(tile.unit, tile.rows + 1, tile.unit)
@@ -158,6 +164,7 @@ class _Block:
         def _(i: Array) -> None:
             turn = i * tile.teams + team
             work = self.schedule.work(turn)
+            staging.prefetch(work, epilogue)
 
             def multiply(height: int) -> Product:
                 def multiply_stage(accumulators: Sequence[Ref], slot: Array) -> None:
@@ -175,7 +182,7 @@ class _Block:
             product = lax.switch(divide_up(work.live_rows, tile.unit) - 1, branches)
             staging.unload(product, work, epilogue, self.outputs)
 
-        end = self.schedule.row_starts[groups.count]
+        end = self.schedule.row_starts[self.inputs.groups.count]
         worker = (
             block_index() * tile.cluster + cluster_rank()
         ) * tile.consumers + warpgroup_index()

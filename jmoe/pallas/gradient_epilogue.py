@@ -57,6 +57,11 @@ class Differentiate(Epilogue):
             *(t if wanted else None for t, wanted in zip(types, self.wanted, strict=True))
         )
 
+    def prefetch(self, slab: Slab) -> None:
+        for offset in self.gating.offsets:
+            col = self._widened(slab).col + offset
+            intrinsics.prefetch(self.pre_activation, slab.row, col, where=slab.live)
+
     def fetch(self, slab: Slab) -> tuple[Array, list[Array]]:
         wide = self._widened(slab)
         parts = [wide.load(self.pre_activation, slab.row, offset) for offset in self.gating.offsets]

@@ -1,6 +1,7 @@
 """Launching a kernel body on a GPU or in the interpreter."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -58,11 +59,9 @@ def launch(
             body(*(t.unflatten([next(remaining) for _ in range(t.num_leaves)]) for t in trees))
 
     kernel.__name__ = f"jmoe_{name}"
-    if not target.interpret:
-        operands[0] = intrinsics.require_cuda(operands[0])
-    results = plgpu.kernel(
+    configure = functools.partial(
+        plgpu.kernel,
         kernel,
-        out_type=output_types,
         scratch_types=scratch_types,
         grid=(blocks,),
         grid_names=("block",),
@@ -76,8 +75,8 @@ def launch(
             unsafe_no_auto_barriers=True,
             reduction_scratch_bytes=0,
         ),
-        interpret=intrinsics.interpreter_params() if target.interpret else None,
-    )(*operands)
+    )
     if target.interpret:
-        intrinsics.fail_on_race(name)
-    return output_tree.unflatten(results)
+        return output_tree.unflatten(intrinsics.interpret(configure, name, operands, output_types))
+    operands[0] = intrinsics.require_cuda(operands[0])
+    return output_tree.unflatten(configure(out_type=output_types)(*operands))

@@ -43,11 +43,16 @@ class Ring:
         )
         return cls(full, empty, plgpu.Barrier(), stages, consumers, teams)
 
-    def acquire(self, step: Array, team: Any) -> tuple[Array, Array]:
-        """Waits until the step's slot is free. Returns it, and its index in `full`."""
+    def place(self, step: Array, turn: Array) -> tuple[Array, Array]:
+        """The slot for a step of the block's tile `turn`, and its index in `full`."""
         slot = divide(step, self.stages)[1]
+        return slot, divide(turn, self.teams)[1] * self.stages + slot
+
+    def acquire(self, step: Array, turn: Array) -> tuple[Array, Array]:
+        """`place`, once the slot is free."""
+        slot, full = self.place(step, turn)
         plgpu.barrier_wait(self.empty.at[slot])
-        return slot, team * self.stages + slot
+        return slot, full
 
     def accumulate(
         self,
@@ -92,20 +97,25 @@ def specialise(
     prepare: Callable[[], None],
     produce: Callable[[], None],
     consume: Callable[[], None],
-    finish=lambda: None,
+    early: bool = False,
 ) -> None:
-    """Gives each warpgroup its role. The last one runs `prepare` for all, and then produces."""
+    """Gives each warpgroup its role. The last one runs `prepare` for all, and then produces.
+
+    With `early`, `produce` must itself follow the previous kernel.
+    """
 
     def producer() -> None:
         if ring.consumers > 1:
             plgpu.set_max_registers(56, action="decrease")
-        intrinsics.follow_previous_kernel()
+        if not early:
+            intrinsics.follow_previous_kernel(release=False)
         prepare()
         plgpu.barrier_arrive(ring.prepared)
         produce()
+        # No sooner: the next kernel's early loads should queue behind ours and bridge the gap.
+        intrinsics.release_next_kernel()
         # A block must outlive the arrivals that the rest of its cluster sends it.
         pl.loop(0, ring.stages)(lambda slot: plgpu.barrier_wait(ring.empty.at[slot]))
-        finish()
 
     def consumer() -> None:
         if ring.consumers > 1:
@@ -114,7 +124,7 @@ def specialise(
         pl.loop(0, ring.stages)(
             lambda slot: plgpu.barrier_arrive(ring.empty.at[slot], predicate=opens)
         )
-        intrinsics.follow_previous_kernel()
+        intrinsics.follow_previous_kernel(release=False)
         plgpu.barrier_wait(ring.prepared)
         consume()
 

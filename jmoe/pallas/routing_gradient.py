@@ -11,11 +11,11 @@ from jax.experimental import pallas as pl
 from jmoe import scores
 from jmoe.operands import RouteOperands
 from jmoe.pallas import intrinsics
-from jmoe.pallas.intrinsics import WARP, WARPS, Ref
+from jmoe.pallas.intrinsics import THREADS, WARP, WARPS, Ref
 from jmoe.pallas.launch import Target, block_index, launch
 from jmoe.pallas.plan import Pairs
 from jmoe.pallas.route import Spread, TokenLogits, spread_indices
-from jmoe.pallas.warp import divide, warp_and_lane, warp_sum
+from jmoe.pallas.warp import divide, warp_sum
 
 
 class WeightTerms(NamedTuple):
@@ -30,12 +30,13 @@ class WeightTerms(NamedTuple):
 
 
 def weights_gradient(terms: WeightTerms, dtype: Any, target: Target) -> Array:
-    """A warp takes a pair. A dropped one gets zero."""
+    """A run of threads takes a pair. A dropped one gets zero."""
     shape = terms.pairs.ids.shape
+    lanes = 4 if terms.by_row is None and terms.by_expert is None else WARP
 
     def body(terms: WeightTerms, out_gmem: Ref, _: object) -> None:
-        warp, lane = warp_and_lane()
-        pair = block_index() * WARPS + warp
+        run, lane = divide(intrinsics.thread_index(), lanes)
+        pair = block_index() * (THREADS // lanes) + run
         token, choice = divide(pair, shape[1])
         intrinsics.follow_previous_kernel()
         limit = terms.pairs.live_count()
@@ -46,12 +47,14 @@ def weights_gradient(terms: WeightTerms, dtype: Any, target: Target) -> Array:
             length, stride = factors[0][0].shape[1], width or 1
 
             def add(step: Array, total: Array) -> Array:
-                col = (step * WARP + lane) * stride
+                col = (step * lanes + lane) * stride
                 where = kept & (col < length)
                 first, *rest = (intrinsics.load(*f, col, where=where, width=width) for f in factors)
                 return sum(intrinsics.unpack(first * rest[0]) if rest else [first], start=total)
 
-            return lax.fori_loop(0, pl.cdiv(length, WARP * stride), add, intrinsics.per_thread(0.0))
+            return lax.fori_loop(
+                0, pl.cdiv(length, lanes * stride), add, intrinsics.per_thread(0.0)
+            )
 
         sums = []
         if terms.partial is not None:
@@ -62,9 +65,12 @@ def weights_gradient(terms: WeightTerms, dtype: Any, target: Target) -> Array:
             [expert] = terms.pairs.local_experts([pair], limit, terms.by_expert.shape[0])
             sums.append(sum_of_products(8, (terms.tokens, token), (terms.by_expert, expert)))
         where = (pair < limit) & (lane == 0)
-        intrinsics.store(out_gmem, token, choice, value=warp_sum(sums), where=where)
+        intrinsics.store(out_gmem, token, choice, value=warp_sum(sums, lanes), where=where)
 
-    out_type, blocks = jax.ShapeDtypeStruct(shape, dtype), pl.cdiv(len(terms.row_of_pair), WARPS)
+    out_type, blocks = (
+        jax.ShapeDtypeStruct(shape, dtype),
+        pl.cdiv(len(terms.row_of_pair), THREADS // lanes),
+    )
     return launch(body, terms, out_type, name="weights_gradient", target=target, blocks=blocks)
 
 

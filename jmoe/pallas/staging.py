@@ -38,6 +38,12 @@ class Staging:
         firsts = [min(first, height - unit) for first in range(0, self.tile.rows, unit)]
         return [[block[:, first : first + unit] for block in blocks] for first in firsts]
 
+    def prefetch(self, work: Work, epilogue: Epilogue) -> None:
+        @pl.loop(0, divide_up(work.live_rows, self.tile.unit))
+        def _(unit: Array) -> None:
+            for slab, _ in self._slabs(work, unit):
+                epilogue.prefetch(slab)
+
     def unload(self, product: Product, work: Work, epilogue: Epilogue, outputs: Any) -> None:
         @pl.loop(0, divide_up(work.live_rows, self.tile.unit))
         def _(unit: Array) -> None:

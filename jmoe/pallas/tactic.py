@@ -86,7 +86,7 @@ _CHOICES = {
     "consumers": (1, 2),
     "turns": (False, True),
     "cluster": (1, 2),
-    "resident": (1, 2),
+    "compact": (False, True),
 }
 
 
@@ -110,7 +110,7 @@ def _illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
         return "taking turns needs two consumers"
     if tile.cols < shape.parts * MMA_M and (shape.layout == "in_out" or tile.sharers > 1):
         return "one wgmma holds a gate and an up half only for one consumer of out_in weights"
-    if tile.resident > 1 and (tile.consumers > 1 or tile.rows > 64):
+    if tile.compact and (tile.consumers > 1 or tile.rows > 64):
         return "two such blocks need more registers than an SM has"
     if tile.stages(groups) < 3:
         return "shared memory holds fewer than three stages"

@@ -22,7 +22,8 @@ class Tile:
         turns: Whether two consumers take turns at whole tiles, each hiding the other's epilogue,
             rather than share the tokens of one tile twice as wide.
         cluster: Blocks that split a tile's tokens and share its weights by multicast: 1 or 2.
-        resident: Blocks that fit an SM together: 1 or 2.
+        compact: Whether a block takes only half of an SM, so that the next kernel's can start
+            beside it.
     """
 
     rows: int
@@ -31,12 +32,9 @@ class Tile:
     consumers: int = 1
     turns: bool = False
     cluster: int = 1
-    resident: int = 1
-    prefetch: int = 0
-    kind: int = 0
-    evict: bool = False
-    hot: bool = False
-    most: int = 0
+    compact: bool = False
+    ahead: int = 0
+    early: int = 1
 
     @property
     def unit(self) -> int:
@@ -66,6 +64,6 @@ class Tile:
         """As many as fit beside the epilogue's staging, the schedule's tables and the barriers."""
         consumers, unit, pitch = self.staging_shape
         buffers = 2 * consumers * unit * pitch, 4 * (groups + 1), 4 * (groups + 1), _ALIGNMENT
-        free = (SHARED_BYTES + 1024) // self.resident - 1024
+        free = (SHARED_BYTES + 1024) // (2 if self.compact else 1) - 1024
         free -= sum(pl.cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in buffers)
-        return min(free // (2 * self.depth * (self.rows + self.span)), self.most or _MOST_STAGES)
+        return min(free // (2 * self.depth * (self.rows + self.span)), _MOST_STAGES)

@@ -61,7 +61,7 @@ def weight_gradient(
     left, right = (inputs, cotangent) if layout == "in_out" else (cotangent, inputs)
     dtype, stages = left.rows.array.dtype, tile.stages(groups.count)
     grid = pl.cdiv(left.width, tile.rows), pl.cdiv(right.width, tile.span)
-    blocks = min(groups.count * grid[0] * grid[1], target.cores * tile.resident)
+    blocks = min(groups.count * grid[0] * grid[1], target.cores)
 
     def body(inputs: _Inputs, out_gmem: Ref, scratch: _Scratch) -> None:
         block = _Block(tile, grid, blocks, inputs, out_gmem, scratch)
@@ -102,7 +102,7 @@ class _Task(NamedTuple):
     col_tile: Array
     first_row: Array  # Of the rows that are summed.
     rows: Array
-    team: Array
+    turn: Array
     first_step: Array
     steps: Array
 
@@ -121,11 +121,11 @@ class _Block:
 
         def run(turn: Array, first_step: Array) -> Array:
             group, place = divide(block_index() + turn * self.blocks, tiles)
-            rows, team = starts[group + 1] - starts[group], divide(turn, self.tile.teams)[1]
+            rows = starts[group + 1] - starts[group]
             steps = divide_up(rows, self.tile.depth)
             visit(
                 _Task(
-                    group, *banded(place, *self.grid), starts[group], rows, team, first_step, steps
+                    group, *banded(place, *self.grid), starts[group], rows, turn, first_step, steps
                 )
             )
             return first_step + steps
@@ -145,7 +145,7 @@ class _Block:
 
         def load_stage(step: Array, looked_up: list[list[Array]]) -> list[list[Array]]:
             upcoming = look_up(step + 1)  # A step early, to hide the indices' latency.
-            slot, full = ring.acquire(task.first_step + step, task.team)
+            slot, full = ring.acquire(task.first_step + step, task.turn)
             for factor, found, col, smem in zip(
                 factors, looked_up, cols, self.scratch.factors_smem, strict=True
             ):
@@ -177,4 +177,4 @@ class _Block:
             work = Work(task.group, task.group * left.width + first, live, task.col_tile)
             staging.unload(staging.cut(blocks), work, Store(), self.out_gmem)
 
-        pl.when(task.team == team)(run)
+        pl.when(divide(task.turn, tile.teams)[1] == team)(run)

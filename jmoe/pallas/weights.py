@@ -1,9 +1,10 @@
 """How a GEMM's weights reach the tensor cores. The main loop takes one of these as a parameter."""
 
 import dataclasses
+import functools
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -12,6 +13,7 @@ from jmoe.experts import in_out
 from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import SWIZZLED, Ref
 from jmoe.pallas.tile import MMA_M, Tile
+from jmoe.pallas.warp import divide
 
 
 @jax.tree_util.register_dataclass
@@ -34,14 +36,11 @@ class DenseWeights:
     parts: tuple[Part, ...]
     width: int = static()  # Outputs in each part.
     layout: str = static()
+    streamed: bool = static(default=False)  # Whether L2 should keep other data in preference.
 
     @classmethod
-    def of(cls, *segments: Array, layout: str) -> "DenseWeights":
-        return cls((Part(segments),), in_out(segments[0], layout)[1], layout)
-
-    @property
-    def segments(self) -> int:
-        return len(self.parts[0].segments)
+    def of(cls, *segments: Array, layout: str, streamed: bool = False) -> "DenseWeights":
+        return cls((Part(segments),), in_out(segments[0], layout)[1], layout, streamed)
 
     def stages_type(self, tile: Tile, stages: int) -> Ref:
         shape: tuple[int, ...] = (tile.span, tile.depth)
@@ -50,19 +49,14 @@ class DenseWeights:
         return plgpu.SMEM((stages, *shape), self.parts[0].segments[0].dtype, transforms=SWIZZLED)
 
     def copy(
-        self,
-        tile: Tile,
-        group: Array,
-        col_tile: Array,
-        segment: int,
-        k: Array,
-        stage: Ref,
-        full: Ref,
+        self, tile: Tile, group: Array, col_tile: Array, k: Array, stage: Ref, full: Ref
     ) -> None:
-        """Starts to fill `stage` from input `k` of a segment. Each part arrives once on `full`."""
-        share, inputs = tile.span // len(self.parts), pl.ds(k, tile.depth)
-        for i, part in enumerate(self.parts):
-            matrix, outputs = part.segments[segment], pl.ds(part.offset + col_tile * share, share)
+        """Starts to fill `stage` with the inputs from `k`. Each part arrives once on `full`."""
+        share, multicast = tile.span // len(self.parts), "cluster" if tile.cluster > 1 else None
+
+        def copy_part(i: int, matrix: Ref, first_input: int) -> None:
+            inputs = pl.ds(k - first_input, tile.depth)
+            outputs = pl.ds(self.parts[i].offset + col_tile * share, share)
             if self.layout == "in_out":
                 source, target = matrix.at[group, inputs, outputs], stage.at[i]
             else:
@@ -70,9 +64,22 @@ class DenseWeights:
                     matrix.at[group, outputs, inputs],
                     stage.at[pl.ds(i * share, share)],
                 )
-            multicast = "cluster" if tile.cluster > 1 else None
             plgpu.copy_gmem_to_smem(source, target, full, collective_axes=multicast)
-            intrinsics.hint_last_copy(tile.evict, tile.hot)
+            if self.streamed:
+                intrinsics.mark_last_copy_streamed()
+            if tile.ahead:
+                plgpu.async_prefetch(
+                    matrix.at[group, outputs, pl.ds(k + 64, 64 * (tile.ahead - 1))],
+                    predicate=k & (64 * tile.ahead - 1) == 0,
+                    collective_axes=multicast,
+                )
+
+        for i, part in enumerate(self.parts):
+            length = in_out(part.segments[0], self.layout)[0]
+            copies = [
+                functools.partial(copy_part, i, m, s * length) for s, m in enumerate(part.segments)
+            ]
+            lax.switch(divide(k, length)[0], copies)
 
     def operand(self, tile: Tile, stage: Ref, block: int, sharer: Array | int) -> Ref:
         """The [64, depth] left operand of a consumer's wgmma number `block`."""

@@ -14,7 +14,9 @@ def h100s(count=1):
     """Devices that can be compiled for but not run on."""
     config = Path(__file__).with_name("h100.txtpb").read_text()
     shape = f"1x1x{count}"
-    return topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology=shape
+    ).devices
 
 
 def lower_for_h100(function, *args):

@@ -11,7 +11,7 @@ Ordinary `jnp` arithmetic works on both, and on ordinary scalars beside them. Ev
 a twin in plain Pallas for the interpreter, and a GPU test holds each pair equal.
 """
 
-from jmoe.pallas.intrinsics.interpreter import fail_on_race, interpreter_params
+from jmoe.pallas.intrinsics.interpreter import interpret
 from jmoe.pallas.intrinsics.memory import assign, increment, load, prefetch, store
 from jmoe.pallas.intrinsics.primitive import (
     THREADS,
@@ -19,6 +19,7 @@ from jmoe.pallas.intrinsics.primitive import (
     WARPS,
     Ref,
     follow_previous_kernel,
+    release_next_kernel,
     require_cuda,
     tracing_for,
 )
@@ -41,7 +42,7 @@ from jmoe.pallas.intrinsics.tiles import (
     SWIZZLED,
     arrive_when_gathered,
     gather_rows,
-    hint_last_copy,
+    mark_last_copy_streamed,
     load_staged,
     store_transposed,
 )
@@ -57,12 +58,11 @@ __all__ = [
     "Ref",
     "arrive_when_gathered",
     "assign",
-    "fail_on_race",
     "follow_previous_kernel",
     "gather_rows",
-    "hint_last_copy",
+    "mark_last_copy_streamed",
     "increment",
-    "interpreter_params",
+    "interpret",
     "load",
     "load_staged",
     "match",
@@ -70,6 +70,7 @@ __all__ = [
     "per_thread",
     "prefetch",
     "reciprocal",
+    "release_next_kernel",
     "require_cuda",
     "select",
     "shuffle",

@@ -2,24 +2,36 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax._src.pallas.mosaic.interpret import thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental import io_callback
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib import xla_client
 
+from jmoe.pallas.intrinsics.memory import widened
+
 _POOL_THREADS = 16  # More than the warpgroups of any cluster.
 
 
-def interpreter_params() -> plgpu.InterpretGPUParams:
+def interpret(
+    kernel: Callable[..., Any], name: str, operands: Sequence[Array], out_types: Sequence[Any]
+) -> list[Array]:
+    """Runs a `plgpu.kernel` that is still to be given its `out_type` and `interpret`."""
     thread_map._run_jaxpr = _warpgroup_runner()
     # A TMA box may hang over the end of the weights. The intrinsics check their own bounds.
-    return plgpu.InterpretGPUParams(detect_races=True, out_of_bounds_reads="uninitialized")
+    params = plgpu.InterpretGPUParams(detect_races=True, out_of_bounds_reads="uninitialized")
+    # The interpreter's threads do not see `jax.enable_x64`. Kernels work in 32 bits anyway.
+    operands = [widened(x) if x.dtype.itemsize == 8 else x for x in operands]
+    narrow = [t.update(dtype=np.float32) if t.dtype.itemsize == 8 else t for t in out_types]
+    results = kernel(out_type=narrow, interpret=params)(*operands)
+    io_callback(functools.partial(_fail_on_race, name), None, ordered=True)
+    return [result.astype(t.dtype) for result, t in zip(results, out_types, strict=True)]
 
 
 @functools.cache
@@ -51,11 +63,6 @@ def _warpgroup_runner() -> Callable[..., None]:
     return run
 
 
-def fail_on_race(kernel: str) -> None:
-    """Raises if the kernel just interpreted had a data race, which JAX would only print."""
-
-    def check() -> None:
-        if gpu_callbacks.get_races().races_found:
-            raise RuntimeError(f"The interpreter found a data race in the {kernel} kernel.")
-
-    io_callback(check, None, ordered=True)
+def _fail_on_race(name: str) -> None:
+    if gpu_callbacks.get_races().races_found:  # JAX itself would only print them.
+        raise RuntimeError(f"The interpreter found a data race in the {name} kernel.")

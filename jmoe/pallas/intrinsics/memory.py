@@ -36,6 +36,13 @@ def _working_type(dtype: Any) -> Any:
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
 
 
+def widened(values: Array) -> Array:
+    """An array as `load` gives its elements."""
+    if jnp.issubdtype(values.dtype, jnp.integer) and values.dtype.itemsize >= 4:
+        values = jnp.clip(values, max(_INT32.min, jnp.iinfo(values.dtype).min), _INT32.max)
+    return values.astype(_working_type(values.dtype))
+
+
 def _positions(ref: Ref, index: Sequence[Any], width: int, where: Any) -> tuple[Array, ...]:
     """Array indices [128, width] of the accessed elements. Idle threads point past the end."""
     *rows, cols = map(column, index)
@@ -53,11 +60,7 @@ def _load_twin(ref: Ref, *index: Any, where: Any = True, width: int | None = Non
     positions = _positions(ref, index, width or 1, where)
     if len(index) > 1 and not jnp.ndim(index[0]):  # Other warpgroups may own the other slices.
         ref, positions = ref.at[jnp.clip(index[0], 0, ref.shape[0] - 1)], positions[1:]
-    with jax.enable_x64(ref.dtype.itemsize == 8):
-        values = ref[...].at[positions].get(mode="fill", fill_value=0)
-        if jnp.issubdtype(ref.dtype, jnp.integer) and ref.dtype.itemsize >= 4:
-            values = jnp.clip(values, max(_INT32.min, jnp.iinfo(ref.dtype).min), _INT32.max)
-        return values.astype(_working_type(ref.dtype))
+    return widened(ref[...].at[positions].get(mode="fill", fill_value=0))
 
 
 @with_twin(_load_twin)
@@ -93,8 +96,7 @@ def _store_twin(ref: Ref, *index: Any, value: Any, where: Any = True, run: int =
     def _(i: Array) -> None:
         *row, col = (p[leaders[i], 0] for p in positions)
         piece = lax.dynamic_slice_in_dim(values, leaders[i], run).reshape(-1)
-        with jax.enable_x64(ref.dtype.itemsize == 8):
-            ref[(*row, pl.ds(col, piece.size))] = piece.astype(ref.dtype)
+        ref[(*row, pl.ds(col, piece.size))] = piece.astype(ref.dtype)
 
 
 @with_twin(_store_twin)
@@ -143,21 +145,17 @@ def increment(ref: Ref, *index: Any, where: Any) -> None:
     emit(build, ref, where, *index)
 
 
-def _prefetch_twin(ref: Ref, *index: Any, size: int, where: Any, bulk=True) -> None:
-    *rows, col = index
-    _positions(ref, (*rows, col + size - 1), 1, where)
+def _prefetch_twin(ref: Ref, *index: Any, where: Any) -> None:
+    _positions(ref, index, 1, where)
 
 
 @with_twin(_prefetch_twin)
-def prefetch(ref: Ref, *index: Any, size: int, where: Any, bulk=True) -> None:
-    """Asks for the `size` elements from the 16-byte aligned `ref[index]` to be brought into L2."""
+def prefetch(ref: Ref, *index: Any, where: Any) -> None:
+    """Asks for the cache line that holds `ref[index]` to be brought into L2."""
     dtype = jnp.dtype(ref.dtype)
 
     def build(memory: ir.Value, where: ir.Value, *index: ir.Value) -> None:
-        _, address = _locate(memory, dtype, index)
-        if not bulk:
-            return ptx("@$0 prefetch.global.L2 [$1];", where, address) and None
-        ptx(f"@$0 cp.async.bulk.prefetch.L2.global [$1], {size * dtype.itemsize};", where, address)
+        ptx("@$0 prefetch.global.L2 [$1];", where, _locate(memory, dtype, index)[1])
 
     emit(build, ref, where, *index)
 

@@ -132,13 +132,21 @@ def ptx(text: str, *operands: ir.Value, results: Sequence[ir.Type] = ()) -> Sequ
     )
 
 
-@with_twin(lambda: None)
-def follow_previous_kernel() -> None:
-    """Waits until the stream's previous kernel is done, and lets the next one start to launch.
+@with_twin(lambda release=True: None)
+def follow_previous_kernel(release: bool = True) -> None:
+    """Waits until the stream's previous kernel is done, and with `release` releases the next.
 
-    A kernel that calls this is launched early, so it must touch no global memory before it.
+    A kernel that calls this is launched early. Before the call it may write no global memory, and
+    read only what the previous kernel was given as input.
     """
     plgpu.griddepcontrol_wait()
+    if release:
+        release_next_kernel()
+
+
+@with_twin(lambda: None)
+def release_next_kernel() -> None:
+    """Lets the next kernel start, once every block has said so. Call it only after following."""
     plgpu.griddepcontrol_launch_dependents()
 
 

@@ -134,9 +134,9 @@ def _permuted(row: Array, col: Array) -> Array:
     return col ^ ((row & 7) << 3)
 
 
-@with_twin(lambda streamed, warm=False: None)
-def hint_last_copy(streamed: bool, warm: bool = False) -> None:
-    """Tells L2 to evict what the TMA copy just before this call reads ahead of anything else."""
+@with_twin(lambda: None)
+def mark_last_copy_streamed() -> None:
+    """Lets L2 evict first what the TMA copy just before this call reads. Pallas has no such hint."""
 
     def build() -> None:
         *_, copy = (
@@ -144,11 +144,6 @@ def hint_last_copy(streamed: bool, warm: bool = False) -> None:
             for op in ir.InsertionPoint.current.block.operations
             if isinstance(op, nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp)
         )
-        if warm:
-            with ir.InsertionPoint.after(copy.tmaDescriptor.owner):
-                ptx("prefetch.tensormap [$0];", copy.tmaDescriptor)
-        if not streamed:
-            return
         [policy] = ptx(
             "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", results=[int_type(64)]
         )

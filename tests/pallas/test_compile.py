@@ -1,0 +1,128 @@
+"""What the kernels become for an H100. None of this needs one."""
+
+import functools
+import re
+
+import jax
+import pytest
+
+import jmoe
+from bench.models import STANDARD
+from tests.layers import Case, call, make_case, pull_back
+from tests.pallas.offline import lower_for_h100
+
+# What XLA turns into no work: declarations, calls, a view of the same bytes, and an uninitialised buffer.
+FREE = {"sdy.mesh", "func.func", "func.call", "func.return", "stablehlo.reshape", "AllocateBuffer"}
+
+
+def operations(lowered):
+    """Each operation's name, or for a kernel "jmoe_" and its stage, with its operands' shapes."""
+    found = []
+
+    def visit(operation):
+        name = operation.name
+        if name == "stablehlo.custom_call":
+            name = operation.attributes["call_target_name"].value
+        if name == "mosaic_gpu_v2":
+            module = operation.attributes["mhlo.backend_config"]["module"].value_bytes
+            name = re.search(rb"(jmoe_\w+?)_mosaic_gpu", module)[1].decode()
+        if name not in FREE:
+            found.append((name, [tuple(operand.type.shape) for operand in operation.operands]))
+        for region in operation.regions:
+            for block in region.blocks:
+                for child in block.operations:
+                    visit(child.operation)
+
+    for function in lowered.compiler_ir().body.operations:
+        visit(function.operation)
+    return found
+
+
+def stages(function, *args):
+    names = [name for name, _ in operations(lower_for_h100(function, *args))]
+    assert all(name.startswith("jmoe_") for name in names), names
+    return [name.removeprefix("jmoe_") for name in names]
+
+
+def train(case):
+    return pull_back(call, case)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sorting"),
+    [(1, ["route_and_plan"]), ((3, 20), ["route", "plan"]), (2000, ["route", "count", "plan"])],
+    ids=str,
+)
+def test_the_forward_pass_is_kernels_alone(tokens, sorting):
+    assert stages(call, make_case(tokens)) == [*sorting, "up", "down", "combine"]
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_every_option_and_gradient_is_kernels_alone(routed):
+    options = {"gate": "pair", "weight_on_input": True} if routed else {"gate": "interleaved"}
+    case = make_case(40, biases=True, choices=8, activation="gelu", layout="out_in", **options)
+    case = case._replace(expert_map=jax.ShapeDtypeStruct((8,), "int8"), mask=case.x[:, 0] > 0)
+    if routed:
+        case = case.routed([[0, 7]] * 40)
+    found = stages(train, case)
+    assert found.count("weight_gradient") == 2 + routed
+    assert found.count("bias_gradient") == 2
+    assert ("logits_gradient" in found) != routed
+
+
+def test_frozen_experts_cost_no_weight_gradient():
+    def gradient(case):
+        return jax.vjp(lambda x: call(case._replace(x=x)), case.x)[1](case.cotangent)
+
+    backward = [name for name in stages(gradient, make_case(biases=True)) if "gradient" in name]
+    assert backward == ["hidden_gradient", "input_gradient"]
+
+
+@pytest.mark.parametrize("layout", ["in_out", "out_in"])
+def test_grouped_matmul_and_its_gradients_are_kernels_alone(layout):
+    def both(lhs, rhs, sizes):
+        multiply = functools.partial(jmoe.grouped_matmul, group_sizes=sizes, layout=layout)
+        out, vjp = jax.vjp(multiply, lhs, rhs)
+        return out, vjp(out)
+
+    shape = (3, 128, 192) if layout == "in_out" else (3, 192, 128)
+    specs = ((70, 128), "float16"), (shape, "float16"), ((3,), "int32")
+    found = stages(both, *(jax.ShapeDtypeStruct(*spec) for spec in specs))
+    assert sorted(found) == ["lhs_gradient", "matmul", "weight_gradient"]
+
+
+def test_the_up_gemm_holds_w2_so_that_the_down_gemm_may_load_it_early():
+    case = make_case()
+    assert case.experts.w2.shape in dict(operations(lower_for_h100(call, case)))["jmoe_up"]
+
+
+def test_an_operation_that_cannot_go_into_the_epilogue_is_named():
+    case = make_case(activation=lambda gate, up: jax.lax.lgamma(gate) * up)
+    with pytest.raises(ValueError, match="the activation uses `lgamma`"):
+        lower_for_h100(functools.partial(call, backend="pallas"), case)
+
+
+def real_case(sizes, tokens):
+    _, experts, top_k, model, hidden = sizes
+    x, logits, w1, w2 = (
+        jax.ShapeDtypeStruct((tokens, model), "bfloat16"),
+        jax.ShapeDtypeStruct((tokens, experts), "float32"),
+        jax.ShapeDtypeStruct((experts, 2 * hidden, model), "bfloat16"),
+        jax.ShapeDtypeStruct((experts, model, hidden), "bfloat16"),
+    )
+    return Case(x, jmoe.Experts(w1, w2, layout="out_in"), logits, jmoe.Router(top_k), x)
+
+
+@pytest.mark.parametrize("model", STANDARD, ids=lambda model: model.name)
+@pytest.mark.parametrize(
+    ("function", "tokens"),
+    [*((call, tokens) for tokens in (1, 16, 128, 1024, 8192)), (train, 8192)],
+)
+def test_the_benchmarks_kernels_spill_no_registers(model, function, tokens, monkeypatch, capfd):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    lower_for_h100(function, real_case(model, tokens)).compile()
+    report = "".join(capfd.readouterr())
+    spills = dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", report))
+    assert any(kernel.startswith("jmoe_up") for kernel in spills), report
+    assert set(spills.values()) == {"0"}, spills
+    assert "instructions are serialized" not in report
