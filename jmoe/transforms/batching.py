@@ -74,6 +74,7 @@ def _replace(items: Sequence, indices: Sequence[int], values: Sequence) -> list:
 
 _folding_p.def_impl(_evaluate)
 _folding_p.def_effectful_abstract_eval(_abstract_evaluate)
+_folding_p.to_lojax = _evaluate  # type: ignore[method-assign]
 ad.primitive_jvps[_folding_p] = _differentiate
 batching.primitive_batchers[_folding_p] = _batch
 mlir.register_lowering(_folding_p, mlir.lower_fun(_evaluate, multiple_results=True))
