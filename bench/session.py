@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 def step(layer: Layer, case: Case) -> dict[str, Tensor]:
     """What is timed: the layer, and in training its backward pass."""
+    # Autograd ties a leaf to the stream of its first use, which would break a later capture.
+    case = Case(*(tensor.detach().requires_grad_(tensor.requires_grad) for tensor in case))
     return workloads.with_gradients(layer(case), case)
 
 

@@ -1,7 +1,10 @@
 """The one harness that times every side: CUDA graphs, replayed in turn."""
 
+import itertools
+import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -86,13 +89,16 @@ def kernel_times(graph: Graph) -> list[dict[str, Any]]:
     """One call's kernels in launch order, with their median start and length in microseconds."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities) as profile:
+        # The profiler can miss kernels at either edge of its window, so only the second counts.
         graph.replay()
+        graph.replay()
+        time.sleep(0.01)
     events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
-    launches, extra = divmod(len(events), graph.calls)
-    if extra or not launches:
-        raise RuntimeError(f"the profiler saw {len(events)} kernels in {graph.calls} equal calls")
-    calls = [events[first : first + launches] for first in range(0, len(events), launches)]
+    launches = max(1, math.ceil(len(events) / (2 * graph.calls)))
+    calls = list(itertools.batched(events[-launches * graph.calls :], launches))
+    if len({tuple(event.name for event in call) for call in calls}) != 1:
+        raise RuntimeError(f"the profiler's {len(events)} events do not form equal calls")
     return [
         {
             "name": calls[-1][index].name,

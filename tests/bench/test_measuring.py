@@ -3,6 +3,8 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import pytest
@@ -97,6 +99,23 @@ def test_a_card_that_slows_down_favours_no_side():
     times = timing.race({"a": {"good": Graph(100), "bad": Graph(200)}, "b": {"only": Graph(150)}})
     assert times["b"]["only"] / times["a"]["good"] == pytest.approx(1.5, rel=0.01)
     assert replayed.count(200) < replayed.count(100) == replayed.count(150)
+
+
+@pytest.mark.parametrize("missed", [0, 1, 3])
+def test_a_profile_is_of_one_call(missed):
+    events = [
+        SimpleNamespace(
+            name=name,
+            device_type=torch.autograd.DeviceType.CUDA,
+            time_range=torch.autograd.profiler_util.Interval(10 * call + start, 10 * call + end),
+        )
+        for call in range(4)
+        for name, start, end in (("route", 0, 1), ("up", 1, 6), ("down", 5, 9))
+    ]
+    with mock.patch("torch.profiler.profile") as profile:
+        profile().__enter__().events.return_value = events[missed:]
+        kernels = timing.kernel_times(mock.Mock(calls=2))
+    assert [tuple(it.values()) for it in kernels] == [("route", 0, 1), ("up", 1, 5), ("down", 5, 4)]
 
 
 def test_a_pack_keeps_only_what_the_benchmark_calls(tmp_path, monkeypatch):
