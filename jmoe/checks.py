@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 
@@ -31,6 +32,7 @@ def check_type(name: str, value: object, expected: type) -> None:
 
 
 _KINDS = {"floating": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
+_FEWEST_BITS = {"floating": 16, "integer": 8}
 
 
 def check_array(name: str, value: Any, kind: str, shape: Sequence[int] | None = None) -> None:
@@ -41,6 +43,10 @@ def check_array(name: str, value: Any, kind: str, shape: Sequence[int] | None = 
         raise TypeError(f"{name} must be an array, got {type(value).__name__}. Use jnp.asarray.")
     if not jnp.issubdtype(value.dtype, _KINDS[kind]):
         raise TypeError(f"{name} must have a dtype that is {kind}, got {value.dtype}. Cast it.")
+    if kind != "boolean" and jax.dtypes.itemsize_bits(value.dtype) < _FEWEST_BITS[kind]:
+        raise TypeError(
+            f"{name} needs at least {_FEWEST_BITS[kind]} bits, got {value.dtype}. Cast it."
+        )
     if shape is not None and tuple(value.shape) != tuple(shape):
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}.")
 

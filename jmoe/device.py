@@ -34,7 +34,7 @@ def current() -> Device:
     """The targeted device, or else JAX's default one."""
     if _target.value is not None:
         return _target.value
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.config.jax_default_device
     if default is None or isinstance(default, str):
         default = jax.local_devices(backend=default)[0]
     capability = getattr(default, "compute_capability", "")

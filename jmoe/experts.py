@@ -99,10 +99,14 @@ def check_experts(experts: Experts, x: Array) -> None:
     model = x.shape[-1]
     if misfit := _misfit(experts, model, experts.layout):
         other = other_layout(experts.layout)
-        raise ValueError(misfit if _misfit(experts, model, other) else f"{misfit} {layout_hint(other)}")
+        raise ValueError(
+            misfit if _misfit(experts, model, other) else f"{misfit} {layout_hint(other)}"
+        )
     count, (hidden, _) = experts.w2.shape[0], in_out(experts.w2, experts.layout)
     if experts.bias1 is not None:
-        check_array("bias1", experts.bias1, "floating", (count, hidden * (2 if experts.gate else 1)))
+        check_array(
+            "bias1", experts.bias1, "floating", (count, hidden * (2 if experts.gate else 1))
+        )
     if experts.bias2 is not None:
         check_array("bias2", experts.bias2, "floating", (count, model))
 

@@ -9,7 +9,8 @@ from jax import Array
 from jmoe import device
 from jmoe.device import Device
 from jmoe.operands import Gradients, LayerOperands, Operands, RouteOperands, Saved
-from jmoe.pallas import backward, elementwise, forward, route, tactic as tactics
+from jmoe.pallas import backward, elementwise, forward, heuristic, route
+from jmoe.pallas import tactic as tactics
 from jmoe.pallas.gradient_epilogue import with_gradient
 from jmoe.pallas.intrinsics import SPAN
 from jmoe.pallas.launch import Target
@@ -30,7 +31,7 @@ class PallasBackend:
         return tactics.tactic_type(problem)
 
     def candidates(self, problem: Problem) -> Sequence[Any]:
-        return tactics.candidates(problem)
+        return heuristic.candidates(problem)
 
     def unavailable(self, device: Device) -> str | None:
         # A CPU may still compile for a GPU, so it is refused only when a call is lowered for it.

@@ -1,80 +1,86 @@
-"""A model of a grouped GEMM's time on an H100, to rank tiles. Times are in microseconds."""
+"""A model of a grouped GEMM's time on Hopper, to rank tiles. Times are in microseconds."""
 
 import math
 import statistics
 from typing import NamedTuple
 
+from jmoe.device import H100
+from jmoe.pallas.tactic import Shape
 from jmoe.pallas.tile import MMA_M, Tile
 from jmoe.problem import Problem
 
 
-class Shape(NamedTuple):
-    """One GEMM of a problem: with weights of `inputs` by `outputs`, or `for_weights` like those."""
-
-    inputs: int  # In each segment of the contraction.
-    outputs: int  # In each part.
-    layout: str
-    parts: int = 1
-    segments: int = 1
-    for_weights: bool = False
-
-
 class Rates(NamedTuple):
-    memory: float = 3.1e6  # Bytes from DRAM.
-    block: float = 1e5  # Bytes that one block can draw.
-    latency: float = 0.9  # Of a stage, under load.
-    burst: float = 3.2  # Inputs' worth of DRAM time lost at each run along a weight's row.
-    macs: float = 3.5e6  # Multiply-adds in one SM, at the power limit.
-    cache: float = 2.8e5  # Bytes from L2 whose power costs an SM's tensor cores a microsecond.
-    step: float = 0.055  # A stage's barriers.
-    epilogue: float = 1.05e4  # Elements that one consumer unloads.
-    blend: float = 4.0  # The norm that joins memory time and tensor time. Neither hides entirely.
+    """Fitted to the times of some 250 tiles on an H100 and an H200."""
+
+    block: float = 1.5e5  # Bytes that one SM can draw.
+    latency: float = 1.0  # From a stage's release until it is full again.
+    burst: float = 2.9  # Elements' worth of DRAM time lost on each run along a weight's row.
+    reread: float = 0.1  # The share of a group's later tiles that miss its weights in L2.
+    macs: float = 3.2e6  # Multiply-adds in one SM, at the power limit.
+    cache: float = 3.8e5  # Bytes from L2 that take the power of a microsecond of those.
+    step: float = 0.04  # A stage's barriers.
+    epilogue: float = 9e3  # Elements that one consumer unloads.
+    blend: float = 4.0  # The norm that joins two limits, since neither hides the other entirely.
 
 
 RATES = Rates()
-_SAMPLES = [statistics.NormalDist().inv_cdf((i + 0.5) / 8) for i in range(8)]
+_QUANTILES = [statistics.NormalDist().inv_cdf((i + 0.5) / 8) for i in range(8)]
+
+
+class _Load(NamedTuple):
+    tiles: float
+    steps: float  # For each tile.
+    height: float
+    dram_bytes: float
+    waste: float  # DRAM's time over that of the same bytes read in order.
 
 
 def estimate(problem: Problem, shape: Shape, tile: Tile, rates: Rates = RATES) -> float:
+    load = _load(problem, shape, tile, rates)
+    cores = problem.device.cores if problem.device.is_hopper else H100.cores
+    bandwidth = 4.4e6 if "H200" in problem.device.kind else 3.1e6
+
+    def blend(*limits: float) -> float:
+        return float(sum(limit**rates.blend for limit in limits) ** (1 / rates.blend))
+
+    # A short wgmma waits for its 64 rows of weights to leave shared memory.
+    macs = tile.span * tile.depth * max(load.height, (MMA_M + load.height) / 2)
+    cached = 2 * tile.depth * (tile.span / tile.cluster + load.height)
+    multiply = macs / rates.macs + cached / rates.cache + rates.step
+    # One stage is being multiplied and another is released late. Only the rest hide latency.
+    refill = rates.latency / (tile.stages(problem.experts) - 1.5)
+    draw = 2 * tile.depth * (tile.span + load.height) / rates.block
+    busy = load.steps * blend(multiply, max(refill, draw))
+    unload = shape.effort * load.height * tile.cols / rates.epilogue
+    busy = max(busy, (busy + unload) / 2) if tile.turns else busy + unload
+
+    # The last wave takes a whole tile's time, unless its few blocks are held up by DRAM anyway.
+    waves, last = divmod(load.tiles, cores)
+    memory = load.dram_bytes * load.waste / load.tiles / bandwidth
+    tail = blend(busy, last * memory) if last else 0
+    # Blocks never finish together, and the longer a tile takes the further apart they are.
+    return (waves + 0.1) * blend(busy, cores * memory) + tail + tile.turns * unload
+
+
+def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
     groups, sizes = _groups(problem)
     inputs, outputs = shape.inputs * shape.segments, shape.outputs * shape.parts
-    weight_bytes = 2 * groups * inputs * outputs
+    moved = 2 * groups * (inputs * outputs + statistics.fmean(sizes) * (inputs + outputs))
+
+    def mean_count(size: int) -> float:
+        return statistics.fmean(math.ceil(rows / size) for rows in sizes)
+
     if shape.for_weights:
         down, across = (inputs, outputs) if shape.layout == "in_out" else (outputs, inputs)
-        tiles = problem.experts * math.ceil(down / tile.rows) * math.ceil(across / tile.span)
-        steps = (
-            groups / problem.experts * statistics.fmean(math.ceil(n / tile.depth) for n in sizes)
-        )
-        height, burst = float(tile.rows), 1.0
-    else:
-        row_tiles = tile.cluster * statistics.fmean(
-            math.ceil(n / (tile.rows * tile.cluster)) for n in sizes
-        )
-        tiles = groups * row_tiles * math.ceil(outputs / tile.span)
-        height = statistics.fmean(math.ceil(n / tile.unit) for n in sizes) * tile.unit / row_tiles
-        height, steps = max(height, tile.unit), inputs // tile.depth
-        burst = 1 + rates.burst / (
-            tile.depth if shape.layout == "out_in" else tile.span / shape.parts
-        )
-
-    # One tile's time on its SM. A short wgmma waits for its 64 rows of weights to leave shared memory.
-    stage_bytes = 2 * tile.depth * (tile.span / tile.cluster + height)
-    macs = tile.span * tile.depth * max(height, (MMA_M + height) / 2)
-    busy = steps * (macs / rates.macs + stage_bytes / rates.cache + rates.step)
-    unload = height * tile.cols / rates.epilogue
-    busy = max(busy, (busy + unload) / 2) if tile.turns else busy + unload
-    slots = problem.device.cores if problem.device.is_hopper else 132
-    tensor = busy * math.ceil(tiles / slots) if tiles < slots else busy * (tiles / slots + 0.5)
-
-    # The last wave may have too few blocks to draw DRAM's bandwidth.
-    moved = weight_bytes * burst + 2 * groups * statistics.fmean(sizes) * (inputs + outputs)
-    ahead = (tile.stages(problem.experts) - 1) * 2 * tile.depth * tile.span
-    draw, blocks = min(rates.block, ahead / rates.latency), slots
-    waves, last = divmod(tiles, blocks)
-    memory = (moved / tiles) * (
-        waves * max(blocks / rates.memory, 1 / draw) + (last and max(last / rates.memory, 1 / draw))
-    )
-    return float((memory**rates.blend + tensor**rates.blend) ** (1 / rates.blend))
+        tiles: float = problem.experts * math.ceil(down / tile.rows) * math.ceil(across / tile.span)
+        return _Load(tiles, groups / problem.experts * mean_count(tile.depth), tile.rows, moved, 1)
+    row_tiles = tile.cluster * mean_count(tile.rows * tile.cluster)
+    height = tile.unit * max(mean_count(tile.unit) / row_tiles, 1)
+    run: float = tile.depth if shape.layout == "out_in" else tile.span / shape.parts
+    tiles = groups * row_tiles * math.ceil(outputs / tile.span)
+    waste = 1 + rates.burst / run + rates.reread * (1 - tile.cluster / row_tiles)
+    return _Load(tiles, inputs // tile.depth, height, moved, waste)
 
 
 def streams(problem: Problem, tile: Tile, outputs: int) -> bool:
@@ -93,4 +99,5 @@ def _groups(problem: Problem) -> tuple[float, list[float]]:
     mean /= used
     # Real routers are less even than a random one.
     spread = math.sqrt(mean * (1 - 1 / problem.global_experts) + (0.08 * mean) ** 2)
-    return used * problem.experts, [min(max(mean + spread * z, 1), problem.rows) for z in _SAMPLES]
+    sizes = [min(max(mean + spread * z, 1), problem.rows) for z in _QUANTILES]
+    return used * problem.experts, sizes

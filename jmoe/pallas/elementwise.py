@@ -48,9 +48,7 @@ def _integer_pow(x: Array, y: int) -> Array:
     return lax.integer_pow(x, y) if y > 1 else x if y else jnp.ones_like(x)
 
 
-def _pow(x: Array, y: Any) -> Array:
-    if isinstance(y, jax.core.Tracer):
-        raise NotImplementedError("a power whose exponent is not a constant")
+def _pow(x: Array, y: float) -> Array:
     return _integer_pow(x, int(y)) if y == int(y) else jnp.exp(float(y) * jnp.log(x))
 
 
@@ -75,29 +73,29 @@ def apply(function: Callable[..., Any], *operands: Array) -> Any:
     """`function(*operands)` for float32 thread vectors."""
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*operands)
     values = [jnp.broadcast_to(value, operands[0].shape) for value in _evaluate(jaxpr, operands)]
-    return jax.tree.structure(result).unflatten(values)
+    return jax.tree.unflatten(jax.tree.structure(result), values)
 
 
 def obstacle(function: Callable[..., Any], arity: int) -> str | None:
     """The first operation in `function` that cannot go into a kernel."""
     with jax.enable_x64(False):
         jaxpr = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((THREADS, 8), jnp.float32)] * arity)
-    for equation in activations.equations(jaxpr):
-        name = equation.primitive.name
-        if name not in _NATIVE and name not in _RESPELLED:
-            return f"`{name}`"
-        if name == "pow" and equation.invars[1].aval.shape:
-            return "`pow` with an exponent that varies"
-        if name == "select_n" and (
-            len(equation.invars) != 3 or equation.invars[0].aval.dtype != bool
-        ):
-            return "`select_n` by an index"
-        if any(
-            var.aval.dtype not in (jnp.float32, jnp.bool_)
-            for var in equation.outvars
-            if var.aval.shape
-        ):
-            return f"`{name}` with a result of {equation.outvars[0].aval.dtype}"
+    return next(filter(None, map(_obstacle, activations.equations(jaxpr))), None)
+
+
+def _obstacle(equation: Any) -> str | None:
+    name, result = equation.primitive.name, equation.outvars[0].aval
+    operands = [atom.aval for atom in equation.invars]
+    if not result.shape:
+        return None
+    if name not in _NATIVE and name not in _RESPELLED:
+        return f"`{name}`"
+    if name == "pow" and operands[1].shape:
+        return "`pow` with an exponent that varies"
+    if name == "select_n" and operands[0].dtype != bool:
+        return "`select_n` by an index"
+    if result.dtype not in (jnp.float32, jnp.bool_):
+        return f"`{name}` with a result of {result.dtype}"
     return None
 
 
@@ -108,13 +106,12 @@ def _evaluate(jaxpr: core.Jaxpr, operands: Sequence[Any]) -> list[Any]:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        values.update(
-            zip(equation.outvars, _run(equation, [*map(read, equation.invars)]), strict=True)
-        )
+        results = _run(equation, [*map(read, equation.invars)])
+        values.update(zip(equation.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
 
 
-def _run(equation: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+def _run(equation: Any, operands: list[Any]) -> list[Any]:
     name, [first, *_] = equation.primitive.name, equation.outvars
     if name in activations.CALLS:
         return _evaluate(activations.callee(equation), operands)

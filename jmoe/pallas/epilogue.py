@@ -28,7 +28,7 @@ class Slab(NamedTuple):
     def load(self, ref: Ref, row: Array, offset: int = 0) -> Array:
         return intrinsics.load(ref, row, self.col + offset, where=self.live, width=self.width)
 
-    def store(self, ref: Ref, value: Array, offset: int = 0) -> None:
+    def store(self, ref: Ref, value: Array, offset: Array | int = 0) -> None:
         col = self.col + offset
         intrinsics.store(ref, self.row, col, value=value, where=self.live, run=ROW_THREADS)
 

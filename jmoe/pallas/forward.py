@@ -34,7 +34,7 @@ def layer(
 
     streamed = streams(problem, tactic.down, problem.model)
     w2 = DenseWeights.of(experts.w2, layout=experts.layout, streamed=streamed)
-    down = Inputs(Rows(hidden), w2, groups, Store(experts.bias2), early=bool(tactic.down.early))
+    down = Inputs(Rows(hidden), w2, groups, Store(experts.bias2), early=True)
     y = gemm(down, tactic.down, target, "down")
 
     on_output = None if experts.weight_on_input else routing.weights

@@ -112,79 +112,67 @@ class _Block:
         return self.inputs.rows.array.shape[1] // self.tile.depth
 
     def produce(self) -> None:
-        tile, ring, rows = self.tile, self.scratch.ring, self.inputs.rows
         count, preloaded = self.schedule.count(), jnp.int32(0)
         if self.inputs.early:
-            preloaded = jnp.minimum(count * self.steps, ring.stages)
-
-            @pl.loop(0, preloaded)
-            def _(step: Array) -> None:
-                turn, k = divide(step, self.steps)
-                self._load_weights(self.schedule.work(turn), turn, k)
-
+            preloaded = jnp.minimum(count * self.steps, self.scratch.ring.stages)
+            pl.loop(0, preloaded)(self._preload)
             intrinsics.follow_previous_kernel(release=False)
+        pl.loop(0, count)(functools.partial(self._load_tile, preloaded))
 
-        @pl.loop(0, count)
-        def _(turn: Array) -> None:
-            work = self.schedule.work(turn)
-            looked_up = rows.look_up(work.first_row, work.live_rows, tile.rows)
-            sources = rows.sources(looked_up, work.live_rows)
+    def _preload(self, step: Array) -> None:
+        turn, k = divide(step, self.steps)
+        self._load_weights(self.schedule.work(turn), turn, k)
 
-            # Unrolled, a short loop would keep every address in the producer's few registers.
-            @pl.loop(0, lax.optimization_barrier(jnp.int32(self.steps)))
-            def _(k: Array) -> None:
-                step = turn * self.steps + k
-                pl.when(step >= preloaded)(lambda: self._load_weights(work, turn, k))
-                slot, full = ring.place(step, turn)
-                # A dead row keeps stale bits. They reach only its own results, which go unstored.
-                intrinsics.gather_rows(
-                    rows.array,
-                    sources,
-                    k * tile.depth,
-                    self.scratch.rows_smem,
-                    slot,
-                    zero_fill=False,
-                )
-                intrinsics.arrive_when_gathered(ring.full, full)
+    def _load_tile(self, preloaded: Array, turn: Array) -> None:
+        tile, rows, work = self.tile, self.inputs.rows, self.schedule.work(turn)
+        ring, rows_smem = self.scratch.ring, self.scratch.rows_smem
+        looked_up = rows.look_up(work.first_row, work.live_rows, tile.rows)
+        sources = rows.sources(looked_up, work.live_rows)
+
+        # Unrolled, a short loop would keep every address in the producer's few registers.
+        @pl.loop(0, lax.optimization_barrier(jnp.int32(self.steps)))
+        def _(k: Array) -> None:
+            step, col = turn * self.steps + k, k * tile.depth
+            pl.when(step >= preloaded)(lambda: self._load_weights(work, turn, k))
+            slot, full = ring.place(step, turn)
+            # A dead row keeps stale bits. They reach only its own results, which go unstored.
+            intrinsics.gather_rows(rows.array, sources, col, rows_smem, slot, zero_fill=False)
+            intrinsics.arrive_when_gathered(ring.full, full)
 
     def _load_weights(self, work: Work, turn: Array, k: Array) -> None:
-        slot, full = self.scratch.ring.acquire(turn * self.steps + k, turn)
-        stage, barrier = self.scratch.weights_smem.at[slot], self.scratch.ring.full.at[full]
-        self.inputs.weights.copy(
-            self.tile, work.group, work.col_tile, k * self.tile.depth, stage, barrier
-        )
+        tile, ring, weights = self.tile, self.scratch.ring, self.inputs.weights
+        slot, full = ring.acquire(turn * self.steps + k, turn)
+        stage = self.scratch.weights_smem.at[slot]
+        weights.copy(tile, work.group, work.col_tile, k * tile.depth, stage, ring.full.at[full])
 
     def consume(self) -> None:
-        tile, weights, epilogue = self.tile, self.inputs.weights, self.inputs.epilogue
-        team, sharer = tile_roles(tile)
-        staging = Staging(tile, self.scratch.staging_smem, len(weights.parts), weights.width)
-        heights = range(tile.unit, tile.rows + 1, tile.unit)
-
-        @pl.loop(0, divide_up(self.schedule.count() - team, tile.teams))
-        def _(i: Array) -> None:
-            turn = i * tile.teams + team
-            work = self.schedule.work(turn)
-            staging.prefetch(work, epilogue)
-
-            def multiply(height: int) -> Product:
-                def multiply_stage(accumulators: Sequence[Ref], slot: Array) -> None:
-                    stage = self.scratch.weights_smem.at[slot]
-                    tokens = self.scratch.rows_smem.at[slot, :height]
-                    for block, acc in enumerate(accumulators):
-                        plgpu.wgmma(acc, weights.operand(tile, stage, block, sharer), tokens.T)
-
-                blocks = self.scratch.ring.accumulate(
-                    multiply_stage, (tile.cols, height), turn * self.steps, self.steps, team
-                )
-                return staging.cut(blocks)
-
-            branches = [functools.partial(multiply, height) for height in heights]
-            product = lax.switch(divide_up(work.live_rows, tile.unit) - 1, branches)
-            staging.unload(product, work, epilogue, self.outputs)
+        tile, (team, _) = self.tile, tile_roles(self.tile)
+        turns = divide_up(self.schedule.count() - team, tile.teams)
+        pl.loop(0, turns)(lambda i: self._compute_tile(i * tile.teams + team))
 
         end = self.schedule.row_starts[self.inputs.groups.count]
-        worker = (
-            block_index() * tile.cluster + cluster_rank()
-        ) * tile.consumers + warpgroup_index()
+        block = block_index() * tile.cluster + cluster_rank()
+        worker = block * tile.consumers + warpgroup_index()
         workers = self.schedule.clusters * tile.cluster * tile.consumers
-        epilogue.finish_tail(self.outputs, end, worker, workers)
+        self.inputs.epilogue.finish_tail(self.outputs, end, worker, workers)
+
+    def _compute_tile(self, turn: Array) -> None:
+        tile, weights, work = self.tile, self.inputs.weights, self.schedule.work(turn)
+        staging = Staging(tile, self.scratch.staging_smem, len(weights.parts), weights.width)
+        staging.prefetch(work, self.inputs.epilogue)
+        # wgmma's N is part of the instruction, so each height has a loop of its own.
+        heights = range(tile.unit, tile.rows + 1, tile.unit)
+        loops = [functools.partial(self._multiply, staging, turn, height) for height in heights]
+        product = lax.switch(divide_up(work.live_rows, tile.unit) - 1, loops)
+        staging.unload(product, work, self.inputs.epilogue, self.outputs)
+
+    def _multiply(self, staging: Staging, turn: Array, height: int) -> Product:
+        tile, scratch, (team, sharer) = self.tile, self.scratch, tile_roles(self.tile)
+
+        def multiply_stage(accumulators: Sequence[Ref], slot: Array) -> None:
+            stage, tokens = scratch.weights_smem.at[slot], scratch.rows_smem.at[slot, :height]
+            for block, acc in enumerate(accumulators):
+                plgpu.wgmma(acc, self.inputs.weights.operand(tile, stage, block, sharer), tokens.T)
+
+        shape, first = (tile.cols, height), turn * self.steps
+        return staging.cut(scratch.ring.accumulate(multiply_stage, shape, first, self.steps, team))

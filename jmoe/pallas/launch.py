@@ -48,15 +48,11 @@ def launch(
 
     The body must call `intrinsics.follow_previous_kernel` before it touches global memory.
     """
-    operands, input_tree = jax.tree.flatten(inputs)
-    output_types, output_tree = jax.tree.flatten(outputs)
-    scratch_types, scratch_tree = jax.tree.flatten(scratch)
+    operands, output_types, scratch_types = map(jax.tree.leaves, (inputs, outputs, scratch))
 
     def kernel(*refs: intrinsics.Ref) -> None:
-        remaining = iter(refs)
-        trees = input_tree, output_tree, scratch_tree
         with intrinsics.tracing_for(target.interpret), jax.enable_x64(False):
-            body(*(t.unflatten([next(remaining) for _ in range(t.num_leaves)]) for t in trees))
+            body(*jax.tree.unflatten(jax.tree.structure((inputs, outputs, scratch)), refs))
 
     kernel.__name__ = f"jmoe_{name}"
     configure = functools.partial(
@@ -77,6 +73,8 @@ def launch(
         ),
     )
     if target.interpret:
-        return output_tree.unflatten(intrinsics.interpret(configure, name, operands, output_types))
-    operands[0] = intrinsics.require_cuda(operands[0])
-    return output_tree.unflatten(configure(out_type=output_types)(*operands))
+        results = intrinsics.interpret(configure, name, operands, output_types)
+    else:
+        operands[0] = intrinsics.require_cuda(operands[0])
+        results = configure(out_type=output_types)(*operands)
+    return jax.tree.unflatten(jax.tree.structure(outputs), results)

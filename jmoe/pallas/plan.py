@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ _BATCH = 16  # Loads that a thread keeps in flight.
 
 
 class Plan(NamedTuple):
-    """Rows are packed, in order of expert and then of pair. Pair t * K + k is token t's choice k."""
+    """Rows are packed, in order of expert and then of pair. Token t's choice k is t * K + k."""
 
     sizes: Array  # [E]: the rows of each expert.
     pair_of_row: Array  # [T * K], unspecified past the last expert's rows.
@@ -55,11 +55,10 @@ class Pairs(NamedTuple):
 
         def checked(ids: list[Array], wanted: list[Array], bound: int) -> list[Array]:
             return [
-                jnp.where(w & (i >= 0) & (i < bound), i, -1)
-                for i, w in zip(ids, wanted, strict=True)
+                jnp.where(w & _is_below(i, bound), i, -1) for i, w in zip(ids, wanted, strict=True)
             ]
 
-        live = [(pair >= 0) & (pair < limit) for pair in indices]  # Padding may wrap past 2^31.
+        live = [_is_below(pair, limit) for pair in indices]
         ids = [
             intrinsics.load(self.ids, *divide(pair, self.ids.shape[1]), where=where)
             for pair, where in zip(indices, live, strict=True)
@@ -192,9 +191,8 @@ class _Sort:
             cursor = intrinsics.load(scratch.counts, warp, expert, where=kept)
             row = intrinsics.load(scratch.starts, expert, where=kept) + cursor + before
             intrinsics.store(plan.pair_of_row, row, value=pair, where=kept)
-            intrinsics.store(
-                plan.row_of_pair, pair, value=jnp.where(kept, row, -1), where=pair < limit
-            )
+            where = _is_below(pair, limit)
+            intrinsics.store(plan.row_of_pair, pair, value=jnp.where(kept, row, -1), where=where)
             intrinsics.sync_threads("warp")
             intrinsics.assign(
                 scratch.counts, warp, expert, value=cursor + same, where=kept & (before == 0)
@@ -248,7 +246,11 @@ class _Sort:
             visit(expert, expert < self.experts)
 
 
-def _ints(*shape: int) -> jax.ShapeDtypeStruct:
+def _is_below(index: Array, bound: Array | int) -> Array:
+    return (index >= 0) & (index < bound)  # A block's padding may wrap past 2^31.
+
+
+def _ints(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 

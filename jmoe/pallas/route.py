@@ -35,7 +35,7 @@ def route(operands: RouteOperands, target: Target) -> Routing:
 
 def routing_type(operands: RouteOperands) -> Routing:
     shape = len(operands.logits), operands.router.top_k
-    return Routing(*(jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.float32, jnp.int32)))
+    return Routing._make(jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.float32, jnp.int32))
 
 
 def route_tokens(
@@ -44,7 +44,8 @@ def route_tokens(
     """Routes the four tokens from `first`. `ids_smem` gets a copy of the ids."""
     router = inputs.router
     token = TokenLogits(inputs, first)
-    keys = [jnp.where(token.holds(e), key, _ABSENT) for e, key in zip(token.experts, _keys(token))]
+    candidates = zip(token.experts, _keys(token), strict=True)
+    keys = [jnp.where(token.holds(expert), key, _ABSENT) for expert, key in candidates]
     if router.groups > router.top_groups:
         keys = _keep_best_groups(keys, router, token.count)
     ids, _ = _take_best(keys, router.top_k)

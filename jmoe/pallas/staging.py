@@ -52,7 +52,7 @@ class Staging:
             intrinsics.sync_threads()  # Every thread has read the previous unit.
             lax.switch(unit, [functools.partial(self._write, pieces) for pieces in product])
             intrinsics.sync_threads()
-            values = [self._read(*place, slabs[0].width) for place in places]
+            values = [self._read(row, col, slabs[0].width) for row, col in places]
             for slab, parts, operands in zip(slabs, values, fetched, strict=True):
                 epilogue.finish(slab, parts, operands, outputs)
 

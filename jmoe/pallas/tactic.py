@@ -1,12 +1,9 @@
-"""The Pallas tactics: which tiles are legal for a problem, and which are likely to be fast."""
+"""The Pallas tactics: a tile for each of a problem's GEMMs, and which tiles are legal."""
 
 import dataclasses
-import functools
-import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 from jmoe.experts import other_layout
-from jmoe.pallas.cost import Shape, estimate
 from jmoe.pallas.tile import MMA_M, Tile
 from jmoe.problem import Problem
 
@@ -46,6 +43,18 @@ _TYPES: dict[tuple[str, str], type] = {
 }
 
 
+class Shape(NamedTuple):
+    """One GEMM of a problem: with weights of `inputs` by `outputs`, or `for_weights` like those."""
+
+    inputs: int  # In each segment of the contraction.
+    outputs: int  # In each part.
+    layout: str
+    parts: int = 1
+    segments: int = 1
+    for_weights: bool = False
+    effort: float = 1.0  # The epilogue's, over that of a plain store.
+
+
 def tactic_type(problem: Problem) -> type:
     return _TYPES[problem.op, problem.direction]
 
@@ -62,10 +71,8 @@ def shapes(problem: Problem) -> dict[str, Shape]:
     w1 = Shape(model, outputs // arrays, layout, for_weights=True)
     if problem.op == "matmul":
         return {"lhs": up, "rhs": w1}
-    down, w2 = (
-        Shape(model, hidden, other_layout(layout)),
-        Shape(hidden, model, layout, for_weights=True),
-    )
+    down = Shape(model, hidden, other_layout(layout), effort=4)
+    w2 = Shape(hidden, model, layout, for_weights=True)
     return {"up": up, "down": down, "w1": w1, "w2": w2}
 
 
@@ -74,26 +81,25 @@ def illegal(problem: Problem, tactic: Any) -> str | None:
     if not isinstance(tactic, expected):
         return f"the tactic must be a {expected.__name__}, got {tactic!r}"
     for name, shape in shapes(problem).items():
-        if reason := _illegal_tile(getattr(tactic, name), shape, problem.experts):
+        if reason := illegal_tile(getattr(tactic, name), shape, problem.experts):
             return f"in the tactic's `{name}`, {reason}"
     return None
 
 
-_CHOICES = {
+CHOICES: dict[str, tuple[Any, ...]] = {
     "rows": (16, 32, 64, 96, 128, 160, 192, 256),
     "cols": (64, 128),
     "depth": (64, 128, 192, 256),
     "consumers": (1, 2),
     "turns": (False, True),
     "cluster": (1, 2),
-    "compact": (False, True),
 }
 
 
-def _illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
+def illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
     if not isinstance(tile, Tile):
         return f"expected a Tile, got {tile!r}"
-    for name, choices in _CHOICES.items():
+    for name, choices in CHOICES.items():
         if getattr(tile, name) not in choices:
             return f"{name} must be one of {choices}, got {getattr(tile, name)!r}"
     share = tile.span // shape.parts
@@ -110,38 +116,6 @@ def _illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
         return "taking turns needs two consumers"
     if tile.cols < shape.parts * MMA_M and (shape.layout == "in_out" or tile.sharers > 1):
         return "one wgmma holds a gate and an up half only for one consumer of out_in weights"
-    if tile.compact and (tile.consumers > 1 or tile.rows > 64):
-        return "two such blocks need more registers than an SM has"
     if tile.stages(groups) < 3:
         return "shared memory holds fewer than three stages"
     return None
-
-
-@functools.lru_cache(maxsize=1024)
-def candidates(problem: Problem) -> tuple[Any, ...]:
-    """Tactic i has each GEMM's i-th best tile."""
-    ranked = {name: _best_tiles(problem, shape) for name, shape in shapes(problem).items()}
-    tactics = (
-        tactic_type(problem)(
-            **{name: tiles[min(i, len(tiles) - 1)] for name, tiles in ranked.items()}
-        )
-        for i in range(_CANDIDATES)
-    )
-    return tuple(dict.fromkeys(tactics))
-
-
-_CANDIDATES = 8
-
-
-def _best_tiles(problem: Problem, shape: Shape) -> list[Tile]:
-    tiles = (
-        Tile(**dict(zip(_CHOICES, values, strict=True)))
-        for values in itertools.product(*_CHOICES.values())
-    )
-    legal = [tile for tile in tiles if not _illegal_tile(tile, shape, problem.experts)]
-    legal.sort(key=lambda tile: estimate(problem, shape, tile))
-    # Tiles that differ in height alone mostly run alike, so a search should not try them all.
-    kinds: dict[Tile, Tile] = {}
-    for tile in legal:
-        kinds.setdefault(dataclasses.replace(tile, rows=0), tile)
-    return list(kinds.values())

@@ -5,7 +5,7 @@ import dataclasses
 from jax.experimental import pallas as pl
 
 MMA_M = 64  # Weight outputs in one wgmma.
-SHARED_BYTES = 227 * 1024  # What one block may have. An SM has 1 KiB more for each block.
+SHARED_BYTES = 227 * 1024  # What one block may have.
 _ALIGNMENT = 1024  # Pallas rounds every shared buffer up to this.
 _MOST_STAGES = 16  # Pallas tracks the phases of at most 32 barriers in an array.
 
@@ -22,8 +22,6 @@ class Tile:
         turns: Whether two consumers take turns at whole tiles, each hiding the other's epilogue,
             rather than share the tokens of one tile twice as wide.
         cluster: Blocks that split a tile's tokens and share its weights by multicast: 1 or 2.
-        compact: Whether a block takes only half of an SM, so that the next kernel's can start
-            beside it.
     """
 
     rows: int
@@ -32,9 +30,6 @@ class Tile:
     consumers: int = 1
     turns: bool = False
     cluster: int = 1
-    compact: bool = False
-    ahead: int = 0
-    early: int = 1
 
     @property
     def unit(self) -> int:
@@ -64,6 +59,5 @@ class Tile:
         """As many as fit beside the epilogue's staging, the schedule's tables and the barriers."""
         consumers, unit, pitch = self.staging_shape
         buffers = 2 * consumers * unit * pitch, 4 * (groups + 1), 4 * (groups + 1), _ALIGNMENT
-        free = (SHARED_BYTES + 1024) // (2 if self.compact else 1) - 1024
-        free -= sum(pl.cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in buffers)
+        free = SHARED_BYTES - sum(pl.cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in buffers)
         return min(free // (2 * self.depth * (self.rows + self.span)), _MOST_STAGES)

@@ -67,12 +67,6 @@ class DenseWeights:
             plgpu.copy_gmem_to_smem(source, target, full, collective_axes=multicast)
             if self.streamed:
                 intrinsics.mark_last_copy_streamed()
-            if tile.ahead:
-                plgpu.async_prefetch(
-                    matrix.at[group, outputs, pl.ds(k + 64, 64 * (tile.ahead - 1))],
-                    predicate=k & (64 * tile.ahead - 1) == 0,
-                    collective_axes=multicast,
-                )
 
         for i, part in enumerate(self.parts):
             length = in_out(part.segments[0], self.layout)[0]

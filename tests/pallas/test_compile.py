@@ -11,7 +11,7 @@ from bench.models import STANDARD
 from tests.layers import Case, call, make_case, pull_back
 from tests.pallas.offline import lower_for_h100
 
-# What XLA turns into no work: declarations, calls, a view of the same bytes, and an uninitialised buffer.
+# No work for XLA: declarations, calls, a view of the same bytes, and an uninitialised buffer.
 FREE = {"sdy.mesh", "func.func", "func.call", "func.return", "stablehlo.reshape", "AllocateBuffer"}
 
 
@@ -126,3 +126,9 @@ def test_the_benchmarks_kernels_spill_no_registers(model, function, tokens, monk
     assert any(kernel.startswith("jmoe_up") for kernel in spills), report
     assert set(spills.values()) == {"0"}, spills
     assert "instructions are serialized" not in report
+
+
+def test_a_dtype_that_no_kernel_can_load_is_refused():
+    case = make_case()
+    with pytest.raises(TypeError, match="logits needs at least 16 bits, got float8_e4m3fn"):
+        call(case._replace(logits=case.logits.astype("float8_e4m3fn")))

@@ -25,7 +25,7 @@ from tests.layers import (
 )
 
 DECODING = Tile(16, 64, depth=192)
-COMPACT = Tile(32, 128, compact=True)
+SMALL = Tile(32, 128)
 SHARED = Tile(160, 128, consumers=2, cluster=2)
 TURNS = Tile(96, 128, consumers=2, turns=True)
 TALL = Tile(256, 64, consumers=2, turns=True, cluster=2)
@@ -87,7 +87,7 @@ def test_groups_of_every_height(tiles, layout):
 def test_no_tile_changes_a_bit_of_the_layer(gate):
     """So `batch_invariant` costs nothing: every tile sums its inputs in the same order."""
     case = make_case(700, model=384, hidden=192, count=7, biases=True, layout="out_in", gate=gate)
-    tiles = DECODING, COMPACT, SHARED, TURNS
+    tiles = DECODING, SMALL, SHARED, TURNS
     first, *others = (call(case, backend="pallas", tactic=LayerTactic(t, t)) for t in tiles)
     assert_same_bits(others, [first] * len(others))
 
@@ -95,7 +95,7 @@ def test_no_tile_changes_a_bit_of_the_layer(gate):
 @pytest.mark.gpu
 def test_a_backward_pass_with_other_heights_than_the_forward():
     case = make_case(700, model=320, hidden=256, count=7, biases=True, gate="pair")
-    tactic = LayerTactic(TURNS, COMPACT), LayerGradientTactic(SHARED, TALL, WIDE, SQUARE)
+    tactic = LayerTactic(TURNS, SMALL), LayerGradientTactic(SHARED, TALL, WIDE, SQUARE)
     assert_trained(train(case, "pallas", tactic), case)
 
 
@@ -111,7 +111,7 @@ def test_a_backward_pass_with_other_heights_than_the_forward():
 )
 def test_an_illegal_tile_is_refused_with_its_reason(tile, reason):
     with pytest.raises(ValueError, match=reason):
-        call(make_case(), backend="interpret", tactic=LayerTactic(tile, COMPACT))
+        call(make_case(), backend="interpret", tactic=LayerTactic(tile, SMALL))
 
 
 @given(

@@ -42,8 +42,8 @@ from jmoe.pallas.intrinsics.tiles import (
     SWIZZLED,
     arrive_when_gathered,
     gather_rows,
-    mark_last_copy_streamed,
     load_staged,
+    mark_last_copy_streamed,
     store_transposed,
 )
 
@@ -60,11 +60,11 @@ __all__ = [
     "assign",
     "follow_previous_kernel",
     "gather_rows",
-    "mark_last_copy_streamed",
     "increment",
     "interpret",
     "load",
     "load_staged",
+    "mark_last_copy_streamed",
     "match",
     "pack",
     "per_thread",

@@ -42,9 +42,7 @@ def _warpgroup_runner() -> Callable[..., None]:
     thread for each core, so on a small machine the waiters take them all and deadlock. A client of
     our own, which has a thread for each of its devices, leaves the user's untouched.
     """
-    [device, *_] = xla_client.make_cpu_client(
-        asynchronous=False, num_devices=_POOL_THREADS
-    ).devices()
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=_POOL_THREADS)
     compiling = threading.Lock()
 
     @functools.lru_cache(maxsize=8)
@@ -55,7 +53,7 @@ def _warpgroup_runner() -> Callable[..., None]:
     def run(jaxpr: Any, consts: Any, *args: Any) -> None:
         operands = jax.tree.map(np.asarray, (tuple(consts), *args))
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
-        with jax.default_device(device):
+        with jax.default_device(client.devices()[0]):
             with compiling:  # The warpgroups all run one program, so only the first compiles it.
                 compiled = program(jaxpr, types)
             jax.block_until_ready(compiled(*operands))

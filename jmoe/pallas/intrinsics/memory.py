@@ -184,12 +184,12 @@ def _registers(first: int, count: int) -> str:
 
 def _widen(words: Sequence[ir.Value], dtype: Any, width: int | None) -> ir.Value:
     """Loaded bits as float32 or int32."""
-    bits, f32 = 8 * dtype.itemsize, ir.F32Type.get()
+    bits = 8 * dtype.itemsize
     raw = vector_of(words) if len(words) > 1 else words[0]
     if bits * (width or 1) < 32:
         raw = arith.trunci(int_type(bits), raw)
     if jnp.issubdtype(dtype, jnp.floating):
-        stored, wanted = mgpu_utils.dtype_to_ir_type(dtype), f32
+        stored, wanted = map(mgpu_utils.dtype_to_ir_type, (dtype, jnp.float32))
         if width:
             stored, wanted = (ir.VectorType.get((width,), t) for t in (stored, wanted))
         value = llvm.bitcast(stored, raw)

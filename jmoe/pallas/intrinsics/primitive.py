@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import llvm, vector
 
 WARP = 32
 WARPS = 4
@@ -107,7 +107,7 @@ def int_type(bits: int = 32) -> ir.Type:
 
 
 def constant(value: int, bits: int = 32) -> ir.Value:
-    return arith.constant(int_type(bits), value)
+    return mgpu.c(value, int_type(bits))
 
 
 def base_address(ref: ir.Value) -> ir.Value:
@@ -167,5 +167,5 @@ mlir.register_lowering(_require_cuda, lambda _, operand: [operand], platform="cu
 
 
 def require_cuda(operand: Array) -> Array:
-    """The identity, which refuses other platforms only when lowered: a CPU may compile for a GPU."""
+    """The identity. It refuses other platforms when lowered, as a CPU may compile for a GPU."""
     return _require_cuda.bind(operand)

@@ -25,7 +25,7 @@ from jmoe.pallas.intrinsics.primitive import (
 from jmoe.pallas.intrinsics.threads import column, thread_index
 
 SPAN = 64  # Elements in the 128 bytes that wgmma's swizzle permutes.
-SWIZZLED = (plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128))
+SWIZZLED = plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 # A warpgroup moves a slab at a time: thread t has 16 bytes, piece t % 8 of row t // 8.
 ROW_THREADS = 8
@@ -50,8 +50,8 @@ def gather_rows(
     """Starts to copy rows of `source`, from column `col`, into the swizzled tile `stages[slot]`.
 
     `rows` has a thread scalar for each slab of the tile. A negative one is not read: its place
-    keeps stale bits, or with `zero_fill` gets zeros, as do columns past the end. Hopper's TMA cannot
-    gather, nor stop at a row count that is known only at run time, so this uses cp.async.
+    keeps stale bits, or with `zero_fill` gets zeros, as do columns past the end. Hopper's TMA can
+    neither gather nor stop at a row count that is known only at run time, so this uses cp.async.
     """
     _, height, depth = stages.shape
     thread, spans, width = thread_index(), depth // SPAN, source.shape[1]
@@ -73,8 +73,6 @@ def gather_rows(
                     f" [from + {128 * span}], 16"
                 )
                 copy = f"selp.u32 size, 16, 0, $0; {copy}, size;" if zero_fill else f"@$0 {copy};"
-                # The address is formed in here so that it is not hoisted: that takes two
-                # registers a row, which a producer does not have.
                 locate = f".reg .b64 from; .reg .b32 size; mad.wide.u32 from, $1, {2 * width}, $2;"
                 ptx(f"{{ {locate} {copy} }}", arith.andi(live, flag), row, start, target)
 
@@ -108,7 +106,7 @@ def store_transposed(staging: Ref, owner: Array, col: int, block: Array) -> None
     Only `load_staged` can read it back.
     """
     (_, height, pitch), thread = staging.shape, thread_index()
-    # stmatrix moves four 8 x 8 matrices, and lane l gives the address of row l % 8 of matrix l // 8.
+    # stmatrix moves four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l // 8.
     row = (thread & 7) + ((thread & 16) >> 1)
     first = _permuted(row, col + (thread >> 5) * (WARP // 2) + (thread & 8))
 
@@ -136,7 +134,7 @@ def _permuted(row: Array, col: Array) -> Array:
 
 @with_twin(lambda: None)
 def mark_last_copy_streamed() -> None:
-    """Lets L2 evict first what the TMA copy just before this call reads. Pallas has no such hint."""
+    """Lets L2 evict first what the TMA copy just before this call reads."""
 
     def build() -> None:
         *_, copy = (
