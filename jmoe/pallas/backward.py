@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import cast
 
 from jax import Array
 
@@ -74,7 +74,7 @@ class _Layer:
     def __post_init__(self) -> None:
         self.experts, self.early = self.operands.experts, self.problem.weight_on_input
         routing, self.plan = self.saved.routing
-        self.routing: Any = self.operands.routing if routing is None else routing
+        self.routing = cast(Routing, routing or self.operands.routing)
         self.groups = Groups(self.plan.sizes)
         self.row_weights = RowWeights(self.routing.weights, self.plan.pair_of_row)
 
