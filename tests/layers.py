@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -158,11 +159,10 @@ def assert_close(actual, expected, tolerance):
 
 def assert_same_bits(actual, expected):
     def compare(path, actual, expected):
-        actual, expected = np.asarray(actual), np.asarray(expected)
         name = jax.tree_util.keystr(path) or "the result"
-        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
-        assert actual.tobytes() == expected.tobytes(), f"{name} differs"
+        assert np.asarray(actual).tobytes() == np.asarray(expected).tobytes(), f"{name} differs"
 
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
     jax.tree.map_with_path(compare, actual, expected)
 
 
@@ -183,8 +183,7 @@ def assert_trained(results, case):
     assert y.dtype == case.x.dtype
     assert_close(y, expected.pop("y"), tolerance)
     assert_close(gradients, expected, 2 * tolerance)
-    dtypes = [jax.tree.map(lambda a: a.dtype, tree) for tree in (gradients, inputs_of(case))]
-    assert dtypes[0] == dtypes[1]
+    chex.assert_trees_all_equal_dtypes(gradients, inputs_of(case))
 
 
 def poisoned(array, where, value=np.nan):

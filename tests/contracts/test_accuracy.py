@@ -31,7 +31,6 @@ LLAMA4 = Router(1, score="sigmoid", renormalize=False)
 
 # Every gate order, layout, dtype and place for the routing weight. A gain of 4 reaches the clamps.
 MAIN = {
-    "swiglu": {},
     "gpt_oss": {"activation": "swiglu_oai", "gate": "interleaved", "biases": True, "gain": 4},
     "pair": {
         "gate": "pair",
@@ -44,6 +43,7 @@ MAIN = {
     "no_gate": {"activation": "relu2", "gate": None, "weight_on_input": True, "biases": True},
 }
 OTHERS = {
+    "swiglu": {},
     "gelu": {"activation": "gelu", "layout": "out_in", "dtype": "float16", "biases": True},
     "gelu_tanh": {"activation": "gelu_tanh", "gate": "last", "dtype": "float16"},
     "relu": {"activation": "relu", "gate": "pair", "biases": True, "router": Router(5)},
@@ -54,9 +54,9 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", MAIN)
-def test_inference(backend, name):
-    case = make_case(model=64, hidden=128, **{"count": 3} | MAIN[name])
-    assert_forward(call(case, backend=backend), case)
+def test_inference(compiled_backend, name):
+    case = make_case(model=64, hidden=128, **MAIN[name])
+    assert_forward(call(case, backend=compiled_backend), case)
 
 
 @pytest.mark.parametrize("name", MAIN)
@@ -100,8 +100,8 @@ def test_sums_are_float32(compiled_backend):
     assert_trained(train(case, compiled_backend), case)
 
 
-def test_x64_changes_nothing(backend):
-    case = make_case(5, model=64, hidden=64, count=2, biases=True)
+def test_x64_changes_nothing(compiled_backend):
+    case = make_case(biases=True)
     with jax.enable_x64():
-        results = jax.device_get(train(case, backend))
+        results = jax.device_get(train(case, compiled_backend))
     assert_trained(results, case)

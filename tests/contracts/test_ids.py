@@ -32,9 +32,9 @@ def mapped_case(dtype):
     return case.routed(ids)._replace(expert_map=np.int32([-1, -1, 0, 1]))
 
 
-def test_a_repeated_id_counts_twice(backend):
+def test_a_repeated_id_counts_twice(compiled_backend):
     case = make_case(1, **SMALL)
-    y = call(case.routed([[1, 1]], [[0.25, 0.75]]), backend=backend)
+    y = call(case.routed([[1, 1]], [[0.25, 0.75]]), backend=compiled_backend)
     assert_close(y, oracle(case.routed([[1]], [[1]])), 1e-2)
 
 
@@ -44,6 +44,7 @@ def test_dropped_ids_give_and_get_nothing(backend):
     dropped = clean.routing.ids != 2
     case = clean._replace(
         x=poisoned(clean.x, slice(1, 3)),
+        experts=jax.tree.map(lambda array: poisoned(array, 1), clean.experts),
         cotangent=poisoned(clean.cotangent, slice(1, 3)),
         routing=clean.routing._replace(weights=poisoned(clean.routing.weights, dropped)),
     )
@@ -115,9 +116,10 @@ def test_any_ids_match_the_oracle(compiled_backend):
     base = make_case(45, biases=True)
     values = st.integers(-2, 7) | st.sampled_from([-(2**31), 2**31 - 1, 2**16, 256])
 
-    @given(arrays(np.int32, (45, 3), elements=values))
+    # Some rows always count. One weight's gradient alone may cancel to any relative error.
+    @given(arrays(np.int32, (37, 3), elements=values))
     def check(ids):
-        case = base.routed(ids)
+        case = base.routed(np.concatenate([ids, np.full((8, 3), 3, np.int32)]))
         assert_trained(train(case, compiled_backend), case)
 
     check()

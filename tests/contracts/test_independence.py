@@ -24,25 +24,30 @@ def rows_of(results, rows):
     return {name: np.asarray(results[name])[rows] for name in results.keys() - {"experts"}}
 
 
-def test_a_bad_token_changes_no_other(backend):
-    clean = make_case(model=64, hidden=64, count=2)
+def test_a_bad_token_changes_no_other_output(backend):
+    clean = make_case(3, model=64, hidden=64, count=2)
+    y = jax.device_get(call(clean._replace(x=poisoned(clean.x, 1)), backend=backend))
+    assert np.isnan(y[1]).all()
+    assert_same_bits(y[::2], jax.device_get(call(clean, backend=backend))[::2])
+
+
+def test_a_bad_token_changes_no_other_gradient(compiled_backend):
+    clean = make_case(model=128, hidden=64)
     case = clean._replace(
         x=poisoned(poisoned(clean.x, 3), 4, np.inf),
         logits=poisoned(clean.logits, 7),
         cotangent=poisoned(clean.cotangent, 18),
     )
     others = np.delete(np.arange(19), [3, 4, 7, 18])
-    results = train(case, backend)
-    assert np.isnan(np.asarray(results["y"], np.float32)[3]).all()
-    assert_same_bits(rows_of(results, others), rows_of(train(clean, backend), others))
+    assert_same_bits(*(rows_of(train(c, compiled_backend), others) for c in (case, clean)))
 
 
 @pytest.mark.memcheck
-def test_an_expert_with_no_tokens_is_not_felt_and_gets_zero(backend):
+def test_an_expert_with_no_tokens_is_not_felt_and_gets_zero(compiled_backend):
     empty = [0, 2, 4]
     clean = make_case(9, model=64, hidden=128, biases=True).routed([[1, 3]] * 8 + [[3, -1]])
     case = clean._replace(experts=jax.tree.map(lambda a: poisoned(a, empty), clean.experts))
-    results = jax.device_get(train(case, backend))
+    results = jax.device_get(train(case, compiled_backend))
     assert_zero(jax.tree.map(lambda gradient: gradient[empty], results["experts"]))
     assert_trained(results, clean)
 

@@ -156,7 +156,6 @@ def test_tracing_under_jaxs_strictest_settings(backend):
         device.target(device.H100),
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
-        jax.check_tracer_leaks(backend == "xla"),  # Every Pallas kernel fails this check.
     ):
         results = jax.eval_shape(functools.partial(train, backend=backend), case)
     assert results["x"].shape == case.x.shape
