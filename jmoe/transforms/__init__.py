@@ -28,29 +28,30 @@ from jmoe.transforms import batching, gradient, sharding
 from jmoe.transforms.passes import Options
 from jmoe.transforms.trees import AnyOperands
 
-__all__ = ["layer", "matmul", "route"]
+__all__ = ["call", "layer", "matmul", "route", "saturated"]
 
 
 def route(operands: RouteOperands, *, backend: str | None) -> Routing:
-    return _call(Options.capture(backend), operands)
+    return call(Options.capture(backend), operands)
 
 
 def layer(
     operands: LayerOperands, *, backend: str | None, tactic: Tactic | None, batch_invariant: bool
 ) -> Array:
-    return _call(Options.capture(backend, tactic, batch_invariant), operands)
+    return call(Options.capture(backend, tactic, batch_invariant), operands)
 
 
 def matmul(operands: MatmulOperands, *, backend: str | None, tactic: Tactic | None) -> Array:
-    return _call(Options.capture(backend, tactic), operands)
+    return call(Options.capture(backend, tactic), operands)
 
 
-def _call(options: Options, operands: AnyOperands) -> Any:
+def call(options: Options, operands: AnyOperands) -> Any:
+    """Any of the calls above, with options that were captured earlier."""
     sharding.check_concrete(operands)
-    return _transformed(options, jax.tree.map(_saturated, operands))
+    return _transformed(options, jax.tree.map(saturated, operands))
 
 
-def _saturated(array: Any) -> Any:
+def saturated(array: Any) -> Any:
     """With x64 off `jit` keeps the low half of NumPy's 64-bit ids, which could make one valid."""
     if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize == 8:
         return array.clip(-(2**31) if array.dtype.kind == "i" else 0, 2**31 - 1)

@@ -31,9 +31,8 @@ from jmoe.transforms.trees import (
 )
 
 _REMEDY = (
-    "jmoe splits a call by token only, and gathers nothing unasked. Replicate the array first, or "
-    "do what sharded_experts is to do in a later version: call inside jax.shard_map, with an "
-    "expert_map and a psum where the experts are split."
+    "jmoe splits a call by token only, and gathers nothing unasked. Replicate the array first, "
+    "call inside jax.shard_map, or for experts that are split call jmoe.sharded_experts."
 )
 
 

@@ -33,7 +33,7 @@ def forward(
     x, experts, routing = operands.x, operands.experts, operands.routing
     if isinstance(routing, RouteOperands):
         routing = route.forward(routing)
-    ids = _local_ids(operands, routing, problem.experts)
+    ids = local_ids(operands, routing, problem.experts)
     plan = sort_by_group(ids.ravel(), problem.experts)
 
     def project(tile: Tile) -> tuple[tuple[Array, Array | None], tuple]:
@@ -74,7 +74,7 @@ def backward(
         return by_row, {name: getattr(terms, name)() for name in parameters}
 
     by_row, gradients = map_tiles(differentiate, plan, schedule, sums_like=parameters)
-    live = _local_ids(operands, routing, problem.experts) < problem.experts
+    live = local_ids(operands, routing, problem.experts) < problem.experts
     if "x" in by_row:
         gradients["x"] = _sum_choices(by_row["x"], live).astype(operands.x.dtype)
     if "weights" in by_row:
@@ -152,7 +152,7 @@ class _TileGradients:
         return self.tile.select(rows).astype(self.rows.dtype)
 
 
-def _local_ids(operands: LayerOperands, routing: Routing, count: int) -> Array:
+def local_ids(operands: LayerOperands, routing: Routing, count: int) -> Array:
     """Each row's index among the `count` experts that are here, or `count` to drop it."""
 
     def checked(ids: Array, count: int) -> Array:
