@@ -1,5 +1,6 @@
 """The one harness that times every side: CUDA graphs, replayed in turn."""
 
+import gc
 import itertools
 import math
 import random
@@ -29,10 +30,14 @@ class Graph:
             calls[0]()
         torch.cuda.synchronize()
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=stream):
-            for call in calls[:-1]:
-                call()
-            self.result = calls[-1]()
+        gc.disable()  # Collecting an old graph would invalidate the capture.
+        try:
+            with torch.cuda.graph(self._graph, stream=stream):
+                for call in calls[:-1]:
+                    call()
+                self.result = calls[-1]()
+        finally:
+            gc.enable()
 
     def replay(self) -> float:
         """Run all the calls, and return the microseconds that they took."""

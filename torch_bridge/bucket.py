@@ -146,7 +146,7 @@ class Bucket:
             _warn_once(reason)
         return not reason
 
-    def _call(self, **arrays: Array) -> Call:
+    def _call(self, **arrays: Array | None) -> Call:
         op, options, _, _ = self.signature
         return Call(
             **dict.fromkeys(op.tensors) | dict(zip(op.options, options, strict=True)) | arrays
@@ -157,7 +157,9 @@ class Bucket:
         names = [name for name, _ in self.signature.specs]
 
         def flat(*arrays: Array) -> Any:
-            call = self._call(**dict(zip(names, arrays, strict=False)), live_tokens=arrays[-1])
+            # A bucket with one token count spares its kernels the wait for that count.
+            live = arrays[-1] if self.signature.tokens > 2 else None
+            call = self._call(**dict(zip(names, arrays, strict=False)), live_tokens=live)
             return function(call, *arrays[len(names) : -1])
 
         flat.__name__ = f"jmoe_{self.signature.op.name}"

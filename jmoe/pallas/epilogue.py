@@ -12,7 +12,6 @@ from jmoe.activations import Activation
 from jmoe.checks import static
 from jmoe.pallas import elementwise, intrinsics
 from jmoe.pallas.intrinsics import ROW_THREADS, SLAB_ROWS, SPAN, Ref
-from jmoe.pallas.rows import RowWeights
 from jmoe.pallas.warp import divide, divide_up, live_count
 
 
@@ -45,6 +44,7 @@ class Epilogue(Protocol):
 
     def fetch(self, slab: Slab) -> Any:
         """Starts the loads that `finish` needs, so that several slabs' are in flight at once."""
+        return None
 
     def finish(self, slab: Slab, parts: list[Array], fetched: Any, outputs: Any) -> None:
         """Stores the results, given the product with each part of the weights in float32."""
@@ -57,18 +57,13 @@ class Epilogue(Protocol):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Store(Epilogue):
-    """The product, plus its group's `bias` [G, out] if there is one."""
-
-    bias: Array | None = None
+    """The product as it is."""
 
     def output_types(self, rows: int, width: int, dtype: Any) -> Any:
         return jax.ShapeDtypeStruct((rows, width), dtype)
 
-    def fetch(self, slab: Slab) -> Array | None:
-        return None if self.bias is None else slab.load(self.bias, slab.group)
-
-    def finish(self, slab: Slab, parts: list[Array], fetched: Array | None, outputs: Ref) -> None:
-        slab.store(outputs, parts[0] if fetched is None else parts[0] + fetched)
+    def finish(self, slab: Slab, parts: list[Array], fetched: None, outputs: Ref) -> None:
+        slab.store(outputs, parts[0])
 
 
 @jax.tree_util.register_dataclass
@@ -128,31 +123,17 @@ class Gating:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Activate(Epilogue):
-    """`activation(weight * product + bias)`, and with `keep` its argument too."""
+    """The activation of the product, and with `keep` the product too."""
 
-    bias: Array | None
-    row_weights: RowWeights | None
     gating: Gating = static()
     keep: bool = static()
 
     def output_types(self, rows: int, width: int, dtype: Any) -> Any:
-        hidden = jax.ShapeDtypeStruct((rows, self.gating.hidden), dtype)
-        return hidden, jax.ShapeDtypeStruct(
-            (rows, self.gating.outputs), dtype
-        ) if self.keep else None
+        kept = jax.ShapeDtypeStruct((rows, self.gating.outputs), dtype) if self.keep else None
+        return jax.ShapeDtypeStruct((rows, self.gating.hidden), dtype), kept
 
-    def fetch(self, slab: Slab) -> tuple[Array | None, list[Array] | None]:
-        weight = None if self.row_weights is None else self.row_weights.at(slab.row, slab.live)
-        if self.bias is None:
-            return weight, None
-        return weight, [slab.load(self.bias, slab.group, offset) for offset in self.gating.offsets]
-
-    def finish(self, slab: Slab, parts: list[Array], fetched: Any, outputs: Any) -> None:
-        (weight, biases), (hidden_gmem, kept_gmem) = fetched, outputs
-        if weight is not None:
-            parts = [part * weight for part in parts]
-        if biases is not None:
-            parts = [part + bias for part, bias in zip(parts, biases, strict=True)]
+    def finish(self, slab: Slab, parts: list[Array], fetched: None, outputs: Any) -> None:
+        hidden_gmem, kept_gmem = outputs
         if kept_gmem is not None:
             for part, offset in zip(parts, self.gating.offsets, strict=True):
                 slab.store(kept_gmem, part, offset)

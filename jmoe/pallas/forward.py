@@ -4,6 +4,7 @@ from jax import Array
 
 from jmoe.experts import Experts, w1_arrays
 from jmoe.operands import LayerOperands, MatmulOperands, Saved
+from jmoe.pallas.affine import Affine
 from jmoe.pallas.combine import Terms, combine
 from jmoe.pallas.cost import streams
 from jmoe.pallas.epilogue import Activate, Gating, Store, StoreAndZeroTail
@@ -27,14 +28,14 @@ def layer(
 
     on_input = RowWeights(routing.weights, plan.pair_of_row) if experts.weight_on_input else None
     tokens = Rows(x, plan.pair_of_row, problem.top_k)
-    activate = Activate(experts.bias1, on_input, gating, keep)
+    affine = Affine(experts.bias1, on_input, gating.offsets)
     w1 = _up_weights(experts, gating, streams(problem, tactic.up, problem.hidden))
-    up = Inputs(tokens, w1, groups, activate, upcoming=experts.w2)
+    up = Inputs(tokens, w1, groups, Activate(gating, keep), affine, upcoming=experts.w2)
     hidden, pre_activation = gemm(up, tactic.up, target, "up")
 
     streamed = streams(problem, tactic.down, problem.model)
     w2 = DenseWeights.of(experts.w2, layout=experts.layout, streamed=streamed)
-    down = Inputs(Rows(hidden), w2, groups, Store(experts.bias2), early=True)
+    down = Inputs(Rows(hidden), w2, groups, Store(), Affine(experts.bias2), early=True)
     y = gemm(down, tactic.down, target, "down")
 
     on_output = None if experts.weight_on_input else routing.weights

@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.checks import static
 from jmoe.pallas import intrinsics
+from jmoe.pallas.affine import Affine, Coefficients
 from jmoe.pallas.epilogue import Epilogue
 from jmoe.pallas.intrinsics import SWIZZLED, Ref
 from jmoe.pallas.launch import Target, block_index, cluster_rank, launch, warpgroup_index
@@ -44,6 +45,7 @@ class Inputs:
     weights: DenseWeights
     groups: Groups
     epilogue: Epilogue
+    affine: Affine = dataclasses.field(default_factory=Affine)
     upcoming: Array | None = None
     early: bool = static(default=False)
 
@@ -160,13 +162,18 @@ class _Block:
         tile, weights, work = self.tile, self.inputs.weights, self.schedule.work(turn)
         staging = Staging(tile, self.scratch.staging_smem, len(weights.parts), weights.width)
         staging.prefetch(work, self.inputs.epilogue)
+        multiply = functools.partial(
+            self._multiply, staging, self.inputs.affine.fetch(tile, work), turn
+        )
         # wgmma's N is part of the instruction, so each height has a loop of its own.
         heights = range(tile.unit, tile.rows + 1, tile.unit)
-        loops = [functools.partial(self._multiply, staging, turn, height) for height in heights]
+        loops = [functools.partial(multiply, height) for height in heights]
         product = lax.switch(divide_up(work.live_rows, tile.unit) - 1, loops)
         staging.unload(product, work, self.inputs.epilogue, self.outputs)
 
-    def _multiply(self, staging: Staging, turn: Array, height: int) -> Product:
+    def _multiply(
+        self, staging: Staging, affine: Coefficients, turn: Array, height: int
+    ) -> Product:
         tile, scratch, (team, sharer) = self.tile, self.scratch, tile_roles(self.tile)
 
         def multiply_stage(accumulators: Sequence[Ref], slot: Array) -> None:
@@ -175,4 +182,5 @@ class _Block:
                 plgpu.wgmma(acc, self.inputs.weights.operand(tile, stage, block, sharer), tokens.T)
 
         shape, first = (tile.cols, height), turn * self.steps
-        return staging.cut(scratch.ring.accumulate(multiply_stage, shape, first, self.steps, team))
+        blocks = scratch.ring.accumulate(multiply_stage, shape, first, self.steps, team)
+        return staging.cut(affine.apply(blocks))

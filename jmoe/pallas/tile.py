@@ -1,6 +1,7 @@
 """The shape of a grouped GEMM's work, and what follows from it."""
 
 import dataclasses
+from typing import Any
 
 from jax.experimental import pallas as pl
 
@@ -50,6 +51,10 @@ class Tile:
     def span(self) -> int:
         """Weight outputs in a tile."""
         return self.cols * self.sharers
+
+    def first_output(self, block: int, sharer: Any) -> Any:
+        """Where in the tile's span a consumer's wgmma number `block` starts."""
+        return (block * self.sharers + sharer) * MMA_M
 
     @property
     def staging_shape(self) -> tuple[int, int, int]:

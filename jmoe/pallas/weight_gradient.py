@@ -165,7 +165,7 @@ class _Block:
 
         def multiply_stage(accumulators: Sequence[Ref], slot: Array) -> None:
             for block, acc in enumerate(accumulators):
-                cols = pl.ds((block * tile.sharers + sharer) * MMA_M, MMA_M)
+                cols = pl.ds(tile.first_output(block, sharer), MMA_M)
                 plgpu.wgmma(acc, right_smem.at[slot, :, cols].T, left_smem.at[slot])
 
         def run() -> None:

@@ -77,7 +77,7 @@ class DenseWeights:
 
     def operand(self, tile: Tile, stage: Ref, block: int, sharer: Array | int) -> Ref:
         """The [64, depth] left operand of a consumer's wgmma number `block`."""
-        first = (block * tile.sharers + sharer) * MMA_M
+        first = tile.first_output(block, sharer)
         if self.layout == "out_in":
             return stage.at[pl.ds(first, MMA_M)]
         part = block if len(self.parts) > 1 else 0

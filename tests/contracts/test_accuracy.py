@@ -100,6 +100,17 @@ def test_sums_are_float32(compiled_backend):
     assert_trained(train(case, compiled_backend), case)
 
 
+def test_a_bias_that_cancels_the_product_loses_nothing(backend):
+    """Were the product rounded first, its error would be a tenth of what is left."""
+    case = make_case(model=64, hidden=64, count=2, gate="last", weight_on_input=True)
+    x, w1, w2 = np.array(case.x), np.array(case.experts.w1), case.experts.w2
+    weights = np.random.default_rng(0).choice([0.5, 1, 2], (19, 1))
+    x[:, :1], w1[:, 0] = 1 / weights, 64
+    experts = dataclasses.replace(case.experts, w1=w1, bias1=np.full((2, 128), -64, w2.dtype))
+    case = case._replace(x=x, experts=experts).routed(np.arange(19)[:, None] % 2, weights)
+    assert_forward(call(case, backend=backend), case)
+
+
 def test_x64_changes_nothing(compiled_backend):
     case = make_case(biases=True)
     with jax.enable_x64():

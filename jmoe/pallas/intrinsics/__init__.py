@@ -11,6 +11,7 @@ Ordinary `jnp` arithmetic works on both, and on ordinary scalars beside them. Ev
 a twin in plain Pallas for the interpreter, and a GPU test holds each pair equal.
 """
 
+from jmoe.pallas.intrinsics.fragments import fragment, fragment_offsets, fragment_origin
 from jmoe.pallas.intrinsics.interpreter import interpret
 from jmoe.pallas.intrinsics.memory import assign, increment, load, prefetch, store
 from jmoe.pallas.intrinsics.primitive import (
@@ -59,6 +60,9 @@ __all__ = [
     "arrive_when_gathered",
     "assign",
     "follow_previous_kernel",
+    "fragment",
+    "fragment_offsets",
+    "fragment_origin",
     "gather_rows",
     "increment",
     "interpret",

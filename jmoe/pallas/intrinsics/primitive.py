@@ -72,6 +72,8 @@ def _(ctx: Any, *operands: Any, build: Any, results: Any, pure: bool) -> list[An
         return array.registers if array.registers.size > 1 else array.registers.item()
 
     def wrap(value: ir.Value, aval: Any) -> Any:
+        if isinstance(value, mgpu.FragmentedArray):
+            return value
         signed = mgpu_utils.is_signed(aval.dtype)
         if not aval.shape:
             return mgpu.FragmentedArray.splat(value, (), is_signed=signed)
