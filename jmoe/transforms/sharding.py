@@ -32,7 +32,7 @@ from jmoe.transforms.trees import (
 
 _REMEDY = (
     "jmoe splits a call by token only, and gathers nothing unasked. Replicate the array first, "
-    "call inside jax.shard_map, or for experts that are split call jmoe.sharded_experts."
+    "call inside jax.shard_map, or for experts that are split call sharded_experts."
 )
 
 
