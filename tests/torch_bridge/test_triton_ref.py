@@ -14,8 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from triton.backends.compiler import GPUTarget
 
+from tests.torch_bridge import oracle
+from tests.torch_bridge.oracle import CPU, assert_close
+from tests.torch_bridge.variants import VARIANTS, adapters, merged_experts, quantized
 from torch_bridge import triton_ref
 from torch_bridge.triton_ref import configs, kernels, layer
+from torch_bridge.triton_ref.projection import to_fp8
+from torch_bridge.triton_ref.quant_config import read_config
 
 TILES = {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 16, "BLOCK_SIZE_K": 16, "GROUP_SIZE_M": 3}
 
@@ -85,7 +90,12 @@ def test_strides_id_dtypes_and_enums_change_nothing(arguments):
         ({"topk_ids": torch.zeros(5, 2)}, "must hold integers"),
         ({"topk_weights": torch.zeros(5, 2, device="meta")}, "on cpu, but topk_weights is on meta"),
         ({"global_num_experts": 8}, "Pass an expert_map"),
-        ({"quant_config": SimpleNamespace(w1_bias=None, use_fp8_w8a8=True)}, "no use_fp8_w8a8"),
+        ({"quant_config": SimpleNamespace(w1_bias=None, use_int8_w8a8=True)}, "no use_int8_w8a8"),
+        ({"quant_config": SimpleNamespace(w1_bias=None, use_fp8_w8a8=True)}, "w1 must be torch.fl"),
+        ({"quant_config": SimpleNamespace(w1_scale=torch.ones(4))}, "has scales, but neither"),
+        ({"adapter_ids": torch.zeros(5).int()}, "without lora"),
+        ({"lora": (torch.ones(1, 4, 2, 24), None, None, None)}, "a1 and b1 must both"),
+        ({"lora": (None, None, *torch.ones(2, 1, 4, 2, 40))}, r"b2 must .* \(1, 4, 24, 2\)"),
         ({"quant_config": {"w1_bias": None}}, "got a dict"),
     ],
 )
@@ -102,10 +112,11 @@ def test_the_nearest_tuned_config_is_used(arguments, config_file, encoding):
     down = {"64": TILES | {"BLOCK_SIZE_M": 16, "SPLIT_K": 1}}
     config_file.with_stem(f"{config_file.stem}_down").write_text(json.dumps(down))
 
-    up_config, down_config = configs.find(arguments["w2"], 5)
+    _, down = read_config(None, arguments["w1"], arguments["w2"])
+    up_config, down_config = configs.find(down, 5)
     assert up_config.items() >= TILES.items()
     assert down_config["BLOCK_SIZE_M"] == 16
-    assert configs.find(arguments["w2"], 4)[0]["GROUP_SIZE_M"] == 1
+    assert configs.find(down, 4)[0]["GROUP_SIZE_M"] == 1
     assert (triton_ref.fused_experts(**arguments) - expected).norm() < 1e-5 * expected.norm()
 
 
@@ -125,9 +136,62 @@ def test_a_broken_config_file_is_named(arguments, config_file, text, message):
         triton_ref.fused_experts(**arguments)
 
 
-def test_the_launched_kernels_compile_for_hopper(arguments, monkeypatch):
+@pytest.mark.parametrize(
+    ("variant", "name"),
+    [
+        ("fp8_block", "E=6,N=192,device_name=CPU,dtype=fp8_w8a8,block_shape=[128,128]"),
+        ("fp8_channel", "E=6,N=192,device_name=CPU,dtype=fp8_w8a8"),
+        ("int4", "E=6,N=192,device_name=CPU,dtype=int4_w4a16"),
+    ],
+)
+def test_config_files_are_named_for_the_format(variant, name):
+    w1, w2, config, _ = quantized(variant)
+    assert configs.file_stem(read_config(config, w1, w2)[1]) == name
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name.startswith(("fp8", "int4"))])
+def test_quantised_weights(variant):
+    x, _, _, weights, ids = CPU.routed(5)
+    w1, w2, config, exact = quantized(variant)
+    out = triton_ref.fused_experts(x, w1, w2, weights, ids % 2 + 3, quant_config=config)
+    expected = oracle.experts(x, *exact, weights, ids % 2 + 3)
+    assert_close(out, expected, 6e-2 if variant.startswith("fp8") else CPU.tolerance)
+    config.w2_scale = config.w2_scale[1:]
+    with pytest.raises(ValueError, match=r"w2_scale must have shape \(6,"):
+        triton_ref.fused_experts(x, w1, w2, weights, ids, quant_config=config)
+
+
+def test_fp8_saturates_and_keeps_zeros():
+    w1, w2, config, _ = quantized("fp8_tensor, static")
+    config.a1_scale = torch.ones(())
+    up, _ = read_config(config, w1, w2)
+    rows = torch.tensor([[448.0, 464, 465, 1000, -1000], [0, 0, 0, 0, 0]])
+    assert to_fp8(rows, up)[0].float().tolist() == [[448] * 4 + [-448], [0] * 5]
+    assert to_fp8(rows, up._replace(input_scale=None))[0][1].float().tolist() == [0] * 5
+
+
+@pytest.mark.parametrize("form", ["fused", "pairs", "shared", "down only"])
+def test_each_token_gets_its_own_adapter(form):
+    x, w1, w2, weights, ids = CPU.routed(6)
+    lora, chosen = adapters(form), torch.tensor([2, -1, 0, 1, 2**32, 2])
+    ids, on_input = torch.where(ids == 0, -1, ids % 2), form == "pairs"
+    options = {"lora": lora, "adapter_ids": chosen, "apply_router_weight_on_input": on_input}
+    out = triton_ref.fused_experts(x, w1, w2, weights, ids, **options)
+    expected = merged_experts(x, w1, w2, weights, ids, lora, chosen, on_input=on_input)
+    assert_close(out, expected, CPU.tolerance)
+
+
+def test_adapters_that_no_token_takes_are_not_read(arguments):
+    lora = [torch.full((2, 4, *shape), torch.nan) for shape in ((3, 24), (80, 3), (3, 40), (24, 3))]
+    out = triton_ref.fused_experts(**arguments, lora=lora, adapter_ids=torch.full((5,), -1))
+    assert torch.equal(out, triton_ref.fused_experts(**arguments))
+
+
+@pytest.mark.parametrize("variant", [None, "fp8_block", "int4, zero points"])
+def test_the_launched_kernels_compile_for_hopper(arguments, monkeypatch, variant):
     """The interpreter accepts code that the compiler refuses."""
     names = {torch.float16: "*fp16", torch.float32: "*fp32", torch.int64: "*i64"}
+    names |= {torch.float8_e4m3fn: "*fp8e4nv", torch.uint8: "*u8"}
     machine_code = []
 
     def compile_instead(kernel, grid, *args, **options):
@@ -144,8 +208,10 @@ def test_the_launched_kernels_compile_for_hopper(arguments, monkeypatch):
 
     monkeypatch.setattr(kernels.Kernel, "__call__", compile_instead)
     halves = {name: arguments[name].half() for name in ("hidden_states", "w1", "w2")}
-    biases = SimpleNamespace(w1_bias=None, w2_bias=torch.zeros(4, 24).half())
-    triton_ref.fused_experts(
-        **arguments | halves, apply_router_weight_on_input=True, quant_config=biases
-    )
+    arguments |= halves | {"quant_config": SimpleNamespace(w2_bias=torch.zeros(4, 24).half())}
+    if variant:
+        w1, w2, config, _ = quantized(variant, sizes=(4, 24, 40))
+        arguments |= {"w1": w1, "w2": w2, "quant_config": config}
+    monkeypatch.setattr(kernels, "is_interpreted", lambda tensor: False)
+    triton_ref.fused_experts(**arguments, apply_router_weight_on_input=True)
     assert len(machine_code) == 5 and all(machine_code)

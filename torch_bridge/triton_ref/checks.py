@@ -6,25 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bridge.triton_ref.projection import Projection
+
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# Attributes of vLLM's FusedMoEQuantConfig that would change the result.
-UNSUPPORTED = (
-    "use_fp8_w8a8",
-    "use_int8_w8a8",
-    "use_int8_w8a16",
-    "use_int4_w4a16",
-    "ocp_mx_scheme",
-    "w1_scale",
-    "w2_scale",
-    "a1_scale",
-    "a2_scale",
-    "w1_zp",
-    "w2_zp",
-    "block_shape",
-    "gemm1_alpha",
-    "gemm1_beta",
-    "gemm1_clamp_limit",
-)
+
+type Factors = list[tuple[Tensor, Tensor]]  # An (a, b) for each run of a projection's outputs.
 
 
 def activation(name_or_enum: Any, names: Collection[str]) -> str:
@@ -34,27 +20,12 @@ def activation(name_or_enum: Any, names: Collection[str]) -> str:
     return name
 
 
-def biases(quant_config: Any, weight_on_input: bool) -> tuple[Tensor | None, Tensor | None]:
-    if quant_config is None:
-        return None, None
-    if not hasattr(quant_config, "w1_bias") and not hasattr(quant_config, "w2_bias"):
-        kind = type(quant_config).__name__
-        raise TypeError(f"quant_config must have w1_bias and w2_bias attributes, got a {kind}.")
-    for name in UNSUPPORTED:
-        if (value := getattr(quant_config, name, None)) is not None and value is not False:
-            raise ValueError(
-                f"The Triton reference takes only biases from quant_config: no {name}."
-            )
-    bias1, bias2 = (getattr(quant_config, name, None) for name in ("w1_bias", "w2_bias"))
-    if weight_on_input and bias1 is not None:
+def weight_on_input(wanted: bool, up: Projection) -> None:
+    if wanted and up.bias is not None:
         raise ValueError(
             "apply_router_weight_on_input cannot go with w1_bias: vLLM's function scales the bias "
             "by the weight, and its layer does not."
         )
-    return (
-        None if bias1 is None else bias1.contiguous(),
-        None if bias2 is None else bias2.contiguous(),
-    )
 
 
 def logits(gating_output: Tensor, topk: int, experts: int) -> None:
@@ -75,41 +46,77 @@ def expert_count(global_num_experts: int, known: int) -> None:
 
 def operands(
     x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
+    up: Projection,
+    down: Projection,
     weights: Tensor,
     ids: Tensor,
-    bias1: Tensor | None,
-    bias2: Tensor | None,
     expert_map: Tensor | None,
     *,
     gated: bool,
 ) -> None:
-    if (x.ndim, w2.ndim, ids.ndim) != (2, 3, 2) or 0 in (*w2.shape, ids.shape[1]):
+    w1, w2 = up.values, down.values
+    if (x.ndim, ids.ndim) != (2, 2) or 0 in (*w2.shape, ids.shape[1]):
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, w2, ids))
         raise ValueError(f"Expected hidden_states [T, D], w2 [E, D, F], ids [T, K], got {shapes}.")
-    if x.dtype not in DTYPES or not x.dtype == w1.dtype == w2.dtype:
+    if x.dtype not in DTYPES or not (up.format or x.dtype == w1.dtype == w2.dtype):
         raise TypeError(
             f"hidden_states, w1 and w2 must share one dtype of {DTYPES}, got {x.dtype}, {w1.dtype} "
             f"and {w2.dtype}. Cast them."
         )
-    (tokens, width), (experts, _, hidden) = x.shape, w2.shape
-    wide = 2 * hidden if gated else hidden
-    expected = {
-        "w2": (w2, (experts, width, hidden)),
-        "w1": (w1, (experts, wide, width)),
-        "topk_ids": (ids, (tokens, ids.shape[1])),
-        "topk_weights": (weights, (tokens, ids.shape[1])),
-        "w1_bias": (bias1, (experts, wide)),
-        "w2_bias": (bias2, (experts, width)),
-        "expert_map": (expert_map, () if expert_map is None else (max(1, expert_map.numel()),)),
-    }
-    for name, (tensor, shape) in expected.items():
-        if tensor is None:
-            continue
-        if tensor.shape != shape:
-            raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}.")
-        if tensor.device != x.device:
-            raise ValueError(f"hidden_states is on {x.device}, but {name} is on {tensor.device}.")
-        if name in ("topk_ids", "expert_map") and tensor.is_floating_point():
-            raise TypeError(f"{name} must hold integers, got {tensor.dtype}. Cast it.")
+    (tokens, width), (experts, _, hidden) = x.shape, down.shape
+    wide, packing = 2 * hidden if gated else hidden, hidden // w2.shape[2]
+    tensor("w2", w2, (experts, width, w2.shape[2]), x)
+    tensor("w1", w1, (experts, wide, -(-width // packing)), x)
+    if width % packing:
+        raise ValueError(f"int4 weights need an even width, but hidden_states has {width}.")
+    tensor("topk_ids", ids, (tokens, ids.shape[1]), x, integers=True)
+    tensor("topk_weights", weights, (tokens, ids.shape[1]), x)
+    tensor("w1_bias", up.bias, (experts, wide), x)
+    tensor("w2_bias", down.bias, (experts, width), x)
+    if expert_map is not None:
+        tensor("expert_map", expert_map, (max(1, expert_map.numel()),), x, integers=True)
+
+
+def factors(
+    lora: Any, ids: Tensor | None, x: Tensor, up: Projection, down: Projection, gate: str | None
+) -> tuple[Factors, Factors]:
+    """The adapters' matrices for each projection."""
+    if lora is None:
+        if ids is not None:
+            raise ValueError("adapter_ids has no meaning without lora.")
+        return [], []
+    if not isinstance(lora, tuple | list) or len(lora) != 4:
+        raise TypeError("lora must be a tuple (a1, b1, a2, b2).")
+    tensor("adapter_ids", ids, (len(x),), x, integers=True)
+    a1, b1, a2, b2 = lora
+    split = isinstance(a1, tuple | list), isinstance(b1, tuple | list)
+    if any(split) and gate != "first":
+        raise ValueError("(gate, up) pairs in lora need an activation whose gate rows come first.")
+    if any(split) and a1 is not None and b1 is not None:
+        halves = zip(a1 if split[0] else (a1, a1), b1 if split[1] else b1.chunk(2, 2), strict=True)
+        first = list(halves)
+    else:
+        first = [] if a1 is None and b1 is None else [(a1, b1)]
+    second = [] if a2 is None and b2 is None else [(a2, b2)]
+    for number, found, (experts, outputs, inputs) in (1, first, up.shape), (2, second, down.shape):
+        for a, b in found:
+            if not all(isinstance(it, Tensor) and it.ndim == 4 for it in (a, b)):
+                raise ValueError(f"a{number} and b{number} must both have four axes, or be None.")
+            adapters, rank = len((first or second)[0][0]), a.shape[2]
+            each = [1 if it.shape[1] == 1 else experts for it in (a, b)]
+            tensor(f"a{number}", a, (adapters, each[0], rank, inputs), x)
+            tensor(f"b{number}", b, (adapters, each[1], outputs // len(found), rank), x)
+    return first, second
+
+
+def tensor(
+    name: str, value: Tensor | None, shape: tuple[int, ...], x: Tensor, *, integers: bool = False
+) -> None:
+    if value is None:
+        return
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(value.shape)}.")
+    if value.device != x.device:
+        raise ValueError(f"The layer is on {x.device}, but {name} is on {value.device}.")
+    if integers and value.is_floating_point():
+        raise TypeError(f"{name} must hold integers, got {value.dtype}. Cast it.")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from torch_bridge.triton_ref.projection import BLOCK, Projection
+
 type Config = dict[str, int]
 
 FOLDER_VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
@@ -22,15 +24,21 @@ DEFAULT = {
 }
 
 
-def file_stem(w2: torch.Tensor) -> str:
+def file_stem(w2: Projection) -> str:
     """vLLM's name for these weights' configs on their device."""
-    card = re.sub(r"[\s/]+", "_", torch.cuda.get_device_name(w2.device)) if w2.is_cuda else "CPU"
+    values = w2.values
+    card = torch.cuda.get_device_name(values.device) if values.is_cuda else "CPU"
+    card = re.sub(r"[\s/]+", "_", card)
     card = "NVIDIA_H200" if "H200" in card.split("_") else card
-    dtype = ",dtype=float32" if w2.dtype == torch.float32 else ""
-    return f"E={w2.shape[0]},N={w2.shape[2]},device_name={card}{dtype}"
+    stem = f"E={w2.shape[0]},N={w2.shape[2]},device_name={card}"
+    if w2.format or values.dtype == torch.float32:
+        stem += f",dtype={w2.format or 'float32'}"
+    if w2.format == "fp8_w8a8" and w2.group:
+        stem += f",block_shape=[{BLOCK},{BLOCK}]"
+    return stem
 
 
-def find(w2: torch.Tensor, tokens: int) -> tuple[Config, Config]:
+def find(w2: Projection, tokens: int) -> tuple[Config, Config]:
     """The configs of the up and down GEMMs. As in vLLM, the nearest token count serves."""
 
     def nearest(suffix: str, fallback: Config) -> Config:

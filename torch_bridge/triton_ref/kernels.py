@@ -13,6 +13,10 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 
 
+def is_interpreted(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cuda
+
+
 class Kernel:
     """Compiled for a GPU, and interpreted for the CPU."""
 
@@ -23,7 +27,8 @@ class Kernel:
         self, grid: tuple[int, ...], out: torch.Tensor, *args: Any, **options: Any
     ) -> None:
         with torch.cuda.device_of(out):
-            (self.compiled if out.is_cuda else self.interpreted)[grid](out, *args, **options)
+            function = self.interpreted if is_interpreted(out) else self.compiled
+            function[grid](out, *args, **options)
 
 
 @Kernel
@@ -50,8 +55,11 @@ def align(
 def grouped_gemm(
     out: tl.tensor,
     lhs: tl.tensor,
+    lhs_scales: tl.tensor,
     w: tl.tensor,
-    scales: tl.tensor,
+    w_scales: tl.tensor,
+    w_zeros: tl.tensor,
+    weights: tl.tensor,
     bias: tl.tensor,
     block_pairs: tl.tensor,
     block_experts: tl.tensor,
@@ -60,12 +68,14 @@ def grouped_gemm(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK_SIZE_M: tl.constexpr,
     BLOCK_SIZE_N: tl.constexpr,
     BLOCK_SIZE_K: tl.constexpr,
     GROUP_SIZE_M: tl.constexpr,
 ) -> None:
-    """out[pair] = scales[pair] * lhs[pair // PAIRS_PER_ROW] @ w[expert].T + bias[expert]"""
+    """out[pair] = weights[pair] * lhs[pair // PAIRS_PER_ROW] @ w[expert].T + bias[expert]"""
     # GROUP_SIZE_M blocks go through the columns together, to share the weights in L2.
     group_tiles = GROUP_SIZE_M * ((OUTPUTS + BLOCK_SIZE_N - 1) // BLOCK_SIZE_N)
     first = tl.program_id(0) // group_tiles * GROUP_SIZE_M
@@ -77,16 +87,32 @@ def grouped_gemm(
     if expert < EXPERTS:
         pairs = tl.load(block_pairs + block * BLOCK_SIZE_M + tl.arange(0, BLOCK_SIZE_M))[:, None]
         live_pairs, live_columns = pairs >= 0, columns < OUTPUTS
-        lhs_rows = lhs + pairs // PAIRS_PER_ROW * INPUTS
-        w_rows = w + (expert * OUTPUTS + columns) * INPUTS
+        lhs_rows, w_rows = pairs // PAIRS_PER_ROW, expert * OUTPUTS + columns
+        groups = (INPUTS + GROUP - 1) // GROUP  # The scales of one row.
         total = tl.full((BLOCK_SIZE_M, BLOCK_SIZE_N), 0, tl.float32)
         for start in range(0, INPUTS, BLOCK_SIZE_K):
-            k = start + tl.arange(0, BLOCK_SIZE_K)
-            a = tl.load(lhs_rows + k[None, :], live_pairs & (k[None, :] < INPUTS), 0)
-            b = tl.load(w_rows + k[:, None], live_columns & (k[:, None] < INPUTS), 0)
-            total = tl.dot(a, b, total, input_precision="ieee")
-        if scales is not None:
-            total *= tl.load(scales + pairs, live_pairs)
+            ks = start + tl.arange(0, BLOCK_SIZE_K)
+            a = tl.load(lhs + lhs_rows * INPUTS + ks[None, :], live_pairs & (ks < INPUTS), 0.0)
+            k = ks[:, None]
+            live = live_columns & (k < INPUTS)
+            if FORMAT == "int4_w4a16":
+                codes = tl.load(w + (w_rows * INPUTS + k) // 2, live, 0) >> k % 2 * 4 & 15
+                zeros = 8
+                if w_zeros is not None:
+                    zeros = tl.load(w_zeros + w_rows // 2 * groups + k // GROUP, live, 0)
+                    zeros = (zeros >> columns % 2 * 4 & 15).to(tl.float32)
+                scales = tl.load(w_scales + w_rows * groups + k // GROUP, live, 0)
+                b = ((codes.to(tl.float32) - zeros) * scales).to(a.dtype)
+            else:
+                b = tl.load(w + w_rows * INPUTS + k, live, 0.0)
+            if FORMAT == "fp8_w8a8":  # A step stays within one group.
+                a_scales = tl.load(lhs_scales + lhs_rows * groups + start // GROUP, live_pairs)
+                b_scales = tl.load(w_scales + w_rows * groups + start // GROUP, live_columns)
+                total += tl.dot(a, b, input_precision="ieee") * a_scales * b_scales
+            else:
+                total = tl.dot(a, b, total, input_precision="ieee")
+        if weights is not None:
+            total *= tl.load(weights + pairs, live_pairs)
         if bias is not None:
             total += tl.load(bias + expert * OUTPUTS + columns, live_columns).to(tl.float32)
         tl.store(out + pairs * OUTPUTS + columns, total, live_pairs & live_columns)

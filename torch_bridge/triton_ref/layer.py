@@ -10,6 +10,10 @@ from torch.nn import functional
 from triton import cdiv
 
 from torch_bridge.triton_ref import checks, configs, kernels
+from torch_bridge.triton_ref.projection import BLOCK, Projection, to_fp8
+from torch_bridge.triton_ref.quant_config import read_config
+
+type Factor = Tensor | tuple[Tensor, Tensor] | None
 
 
 def _gated(function: Callable[[Tensor], Tensor], pre: Tensor) -> Tensor:
@@ -68,28 +72,42 @@ def fused_experts(
     global_num_experts: int = -1,
     expert_map: Tensor | None = None,
     quant_config: Any = None,
+    *,
+    lora: tuple[Factor, Factor, Factor, Factor] | None = None,
+    adapter_ids: Tensor | None = None,
 ) -> Tensor:
-    """vLLM's `fused_experts` for plain weights w1 [E, 2F, D] and w2 [E, D, F].
+    """vLLM's `fused_experts` for w1 [E, 2F, D] and w2 [E, D, F] that are plain, fp8 or int4.
 
-    `activation` is a name or vLLM's enum. `quant_config` may bring `w1_bias` and `w2_bias`.
+    `activation` is a name or vLLM's enum, and `quant_config` brings scales and biases. `lora` is
+    (a1, b1, a2, b2), and `adapter_ids` [T] picks each token's adapter, by default the first.
     """
     name = checks.activation(activation, ACTIVATIONS)
-    bias1, bias2 = checks.biases(quant_config, apply_router_weight_on_input)
-    x, gated = hidden_states, not name.endswith("_no_mul")
-    checks.operands(x, w1, w2, topk_weights, topk_ids, bias1, bias2, expert_map, gated=gated)
+    x, gate = hidden_states, None if name.endswith("_no_mul") else "first"
+    gate = "interleaved" if name == "swigluoai" else gate
+    up, down = read_config(quant_config, w1, w2)
+    checks.operands(x, up, down, topk_weights, topk_ids, expert_map, gated=gate is not None)
+    checks.weight_on_input(apply_router_weight_on_input, up)
     checks.expert_count(global_num_experts, len(w1 if expert_map is None else expert_map))
+    up_factors, down_factors = checks.factors(lora, adapter_ids, x, up, down, gate)
     if not len(x):
         return torch.empty_like(x)
 
-    up_config, down_config = configs.find(w2, len(x))
-    if x.dtype == torch.bfloat16 and not x.is_cuda:  # The interpreter gets bf16 wrong.
-        x, w1, w2 = x.float(), w1.float(), w2.float()
+    up_config, down_config = configs.find(down, len(x))
+    if x.dtype == torch.bfloat16 and kernels.is_interpreted(x):  # The interpreter gets bf16 wrong.
+        x = x.float()
     pair_experts = local_experts(topk_ids, len(w1), expert_map).flatten()
+    adapter_ids = topk_ids.new_zeros(len(x)) if adapter_ids is None else adapter_ids
+    pairs = pair_experts, adapter_ids.long().repeat_interleave(topk_ids.shape[1])
     weights = topk_weights.float().contiguous()
     before, after = (weights, None) if apply_router_weight_on_input else (None, weights)
 
-    pre = grouped_gemm(x, w1, before, bias1, pair_experts, up_config)
-    y = grouped_gemm(ACTIVATIONS[name](pre).to(x.dtype), w2, None, bias2, pair_experts, down_config)
+    pre = grouped_gemm(x, up, before, pair_experts, up_config)
+    if up_factors:
+        pre += torch.cat([low_rank(x, a, b, before, *pairs, len(w1)) for a, b in up_factors], 1)
+    h = ACTIVATIONS[name](pre).to(x.dtype)
+    y = grouped_gemm(h, down, None, pair_experts, down_config)
+    for a, b in down_factors:
+        y += low_rank(h, a, b, None, *pairs, len(w1))
     return combine(y, after, pair_experts, len(w1), len(x)).to(hidden_states.dtype)
 
 
@@ -119,21 +137,45 @@ def align(pair_experts: Tensor, experts: int, block: int) -> tuple[Tensor, Tenso
 
 
 def grouped_gemm(
-    lhs: Tensor,
-    w: Tensor,
-    scales: Tensor | None,
-    bias: Tensor | None,
-    pair_experts: Tensor,
-    config: configs.Config,
+    lhs: Tensor, w: Projection, weights: Tensor | None, pair_experts: Tensor, config: configs.Config
 ) -> Tensor:
     """A float32 row for each pair, unwritten if it has no expert. lhs has tokens or pairs."""
-    (experts, outputs, _), pairs = w.shape, len(pair_experts)
+    (experts, outputs, inputs), pairs = w.shape, len(pair_experts)
+    values, lhs_scales = w.values if w.format else w.values.to(lhs.dtype), None
+    if w.format == "fp8_w8a8":
+        lhs, lhs_scales = to_fp8(lhs, w)
+        config = config | {"BLOCK_SIZE_K": min(max(config["BLOCK_SIZE_K"], 32), BLOCK)}
+        if kernels.is_interpreted(lhs):  # The interpreter gets fp8 wrong too.
+            lhs, values = lhs.float(), values.float()
     block_pairs, block_experts = align(pair_experts, experts, config["BLOCK_SIZE_M"])
     out, blocks = lhs.new_empty(pairs, outputs, dtype=torch.float32), len(block_experts)
-    operands = (lhs.contiguous(), w.contiguous(), scales, bias, block_pairs, block_experts)
+    tensors = lhs, lhs_scales, values, w.scales, w.zeros, weights, w.bias
+    operands = (*(t if t is None else t.contiguous() for t in tensors), block_pairs, block_experts)
+    constants = *w.shape, pairs // len(lhs), w.format, w.group or inputs
     grid = (blocks * cdiv(outputs, config["BLOCK_SIZE_N"]),)
-    kernels.grouped_gemm(grid, out, *operands, blocks, *w.shape, pairs // len(lhs), **config)
+    kernels.grouped_gemm(grid, out, *operands, blocks, *constants, **config)
     return out
+
+
+def low_rank(
+    lhs: Tensor,
+    a: Tensor,
+    b: Tensor,
+    weights: Tensor | None,
+    pair_experts: Tensor,
+    pair_adapters: Tensor,
+    experts: int,
+) -> Tensor:
+    """lhs @ a.T @ b.T for each pair that has an expert and an adapter, and 0 for the others."""
+    live = (pair_experts < experts) & (pair_adapters >= 0) & (pair_adapters < len(a))
+
+    def multiply(rows: Tensor, factor: Tensor, weights: Tensor | None) -> Tensor:
+        """Each matrix of `factor` [L, E or 1, N, K] counts as an expert."""
+        w, each = Projection(factor.flatten(0, 1)), factor.shape[1]
+        matrices = torch.where(live, pair_adapters * each + pair_experts % each, len(w.values))
+        return grouped_gemm(rows, w, weights, matrices, configs.DEFAULT)
+
+    return torch.where(live[:, None], multiply(multiply(lhs, a, weights).to(lhs.dtype), b, None), 0)
 
 
 def combine(
