@@ -8,7 +8,9 @@ from jmoe.activations import SwiGLU
 from jmoe.api import fused_experts, fused_moe, grouped_matmul, route
 from jmoe.checkpoint import Layer, load_layer
 from jmoe.experts import Experts
+from jmoe.lora import LoRA
 from jmoe.losses import balance_loss, expert_counts, z_loss
+from jmoe.quant.weight import QuantizedWeight, dequantize, quantize
 from jmoe.routing import Router, Routing
 from jmoe.tuning.api import explain, tune
 from jmoe.tuning.resolve import Choice
@@ -19,18 +21,22 @@ __all__ = [
     "Choice",
     "Experts",
     "Layer",
+    "LoRA",
+    "QuantizedWeight",
     "Router",
     "Routing",
     "SwiGLU",
     "Table",
     "autotune",
     "balance_loss",
+    "dequantize",
     "expert_counts",
     "explain",
     "fused_experts",
     "fused_moe",
     "grouped_matmul",
     "load_layer",
+    "quantize",
     "reference",
     "route",
     "tune",

@@ -6,9 +6,8 @@ from jax import Array
 
 from jmoe import transforms
 from jmoe.backends import Tactic
-from jmoe.checks import check_array, check_choice, check_type
+from jmoe.checks import LAYOUTS, check_array, check_choice, check_type
 from jmoe.experts import (
-    LAYOUTS,
     Experts,
     check_experts,
     check_weight,
@@ -17,6 +16,7 @@ from jmoe.experts import (
     other_layout,
 )
 from jmoe.operands import LayerOperands, MatmulOperands, RouteOperands
+from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import MAX_TOP_K, Router, Routing, check_expert_count, check_router
 
 MAX_ROWS = 2**31 - 1
@@ -145,6 +145,8 @@ def matmul_operands(
     if lhs.ndim != 2:
         raise ValueError(f"lhs must have shape [rows, in], got {lhs.shape}.")
     _check_rows(lhs.shape[0])
+    if isinstance(rhs, QuantizedWeight):
+        raise TypeError(f'grouped_matmul takes a plain rhs, got "{rhs.format}". Dequantise it.')
     check_weight("rhs", rhs, "lhs", lhs)
     check_array("group_sizes", groups, "integer", rhs.shape[:1])
     inputs, outputs = in_out(rhs, layout)

@@ -8,6 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+LAYOUTS = ("in_out", "out_in")
+DTYPES = ("bfloat16", "float16", "float32")
+
 
 def static(**options: Any) -> Any:
     """A dataclass field that belongs to the pytree's structure, not to its leaves."""
@@ -35,20 +38,27 @@ _KINDS = {"floating": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_
 _FEWEST_BITS = {"floating": 16, "integer": 8}
 
 
-def check_array(name: str, value: Any, kind: str, shape: Sequence[int] | None = None) -> None:
-    """`kind` is "floating", "integer" or "boolean"."""
+def check_array(
+    name: str, value: Any, kind: str | None = None, shape: Sequence[int] | None = None
+) -> None:
+    """`kind` is "floating", "integer", "boolean", or None for any."""
     if type(value).__module__.startswith("torch"):
         raise TypeError(f"{name} is a torch tensor. Call the function in torch_bridge instead.")
     if not hasattr(value, "shape") or not hasattr(value, "dtype"):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}. Use jnp.asarray.")
-    if not jnp.issubdtype(value.dtype, _KINDS[kind]):
+    if kind and not jnp.issubdtype(value.dtype, _KINDS[kind]):
         raise TypeError(f"{name} must have a dtype that is {kind}, got {value.dtype}. Cast it.")
-    if kind != "boolean" and jax.dtypes.itemsize_bits(value.dtype) < _FEWEST_BITS[kind]:
+    if kind in _FEWEST_BITS and jax.dtypes.itemsize_bits(value.dtype) < _FEWEST_BITS[kind]:
         raise TypeError(
             f"{name} needs at least {_FEWEST_BITS[kind]} bits, got {value.dtype}. Cast it."
         )
     if shape is not None and tuple(value.shape) != tuple(shape):
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}.")
+
+
+def check_dtype(name: str, value: Any) -> None:
+    if jnp.dtype(value.dtype).name not in DTYPES:
+        raise TypeError(f"{name} must be one of {DTYPES}, got {value.dtype}. Cast it.")
 
 
 def check_same_dtype(name: str, value: Any, weight_name: str, weight: Any) -> None:

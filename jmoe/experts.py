@@ -1,25 +1,31 @@
 """The experts' weights and how they are laid out."""
 
 import dataclasses
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jmoe import activations
 from jmoe.activations import ActivationSpec
-from jmoe.checks import check_array, check_choice, check_same_dtype, static
+from jmoe.checks import DTYPES as DTYPES
+from jmoe.checks import LAYOUTS, check_array, check_choice, check_dtype, check_same_dtype, static
+from jmoe.quant.format import Scheme
+from jmoe.quant.fp8 import blocks_are_ambiguous
+from jmoe.quant.weight import QuantizedWeight, quantize_sections
 from jmoe.routing import check_expert_count
 
-LAYOUTS = ("in_out", "out_in")
 GATES = ("first", "last", "interleaved", None)
-DTYPES = ("bfloat16", "float16", "float32")
+
+Weight = Array | QuantizedWeight
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Experts:
     """E feed-forward networks: `activation(x @ w1 + bias1) @ w2 + bias2`.
+
+    Either weight may be a `QuantizedWeight`, which has a layout of its own.
 
     Attributes:
         w1: [E, D, 2F], or [E, D, F] with no gate, or a `(gate, up)` pair of [E, D, F].
@@ -34,8 +40,8 @@ class Experts:
         weight_on_input: Whether the routing weight multiplies x rather than the expert's output.
     """
 
-    w1: Array | tuple[Array, Array]
-    w2: Array
+    w1: Weight | tuple[Weight, Weight]
+    w2: Weight
     _: dataclasses.KW_ONLY
     bias1: Array | None = None
     bias2: Array | None = None
@@ -57,15 +63,40 @@ class Experts:
                 f"{len(self.w1)} arrays and gate={self.gate!r}."
             )
 
+    def quantize(self, format: str, *, group: int | None = None) -> "Experts":
+        """These experts with both weights as `jmoe.quantize` gives them.
 
-def w1_arrays(experts: Experts) -> tuple[Array, ...]:
+        A gate and an up half share no scale.
+        """
+
+        def convert(weight: Any, halves: bool = False) -> QuantizedWeight:
+            return quantize_sections(weight, format, group, self.layout, halves)
+
+        if isinstance(self.w1, tuple):
+            w1: Any = tuple(map(convert, self.w1))
+        else:
+            w1 = convert(self.w1, _has_halves(self))
+        return dataclasses.replace(self, w1=w1, w2=convert(self.w2))
+
+
+def w1_arrays(experts: Experts) -> tuple[Any, ...]:
+    """The one or two weights of the first projection, plain or quantised."""
     return experts.w1 if isinstance(experts.w1, tuple) else (experts.w1,)
 
 
-def in_out(weight: Array, layout: str) -> tuple[int, int]:
+def scheme_of(weight: Weight) -> Scheme | None:
+    return weight.scheme if isinstance(weight, QuantizedWeight) else None
+
+
+def layout_of(weight: Weight, layout: str) -> str:
+    """How `weight` is stored, where plain arrays have `layout`."""
+    return "out_in" if isinstance(weight, QuantizedWeight) else layout
+
+
+def in_out(weight: Weight, layout: str) -> tuple[int, int]:
     """The input and output widths of a weight [E, ., .]."""
     _, rows, cols = weight.shape
-    return (rows, cols) if layout == "in_out" else (cols, rows)
+    return (rows, cols) if layout_of(weight, layout) == "in_out" else (cols, rows)
 
 
 def weight_shape(count: int, inputs: int, outputs: int, layout: str) -> tuple[int, int, int]:
@@ -81,14 +112,25 @@ def layout_hint(layout: str) -> str:
     return f'These weights fit layout="{layout}", as {owner}.'
 
 
-def check_weight(name: str, weight: Array, x_name: str, x: Array) -> None:
+def check_weight(name: str, weight: Weight, x_name: str, x: Array) -> None:
+    if isinstance(weight, QuantizedWeight):
+        check_quantized(name, weight)
+        check_dtype(x_name, x)
+        return
     check_array(name, weight, "floating")
     if weight.ndim != 3 or 0 in weight.shape:
         raise ValueError(f"{name} must have three axes, none empty, got shape {weight.shape}.")
     check_expert_count(name, weight.shape[0])
-    if jnp.dtype(weight.dtype).name not in DTYPES:
-        raise TypeError(f"{name} must be one of {DTYPES}, got {weight.dtype}. Cast it.")
+    check_dtype(name, weight)
     check_same_dtype(x_name, x, name, weight)
+
+
+def check_quantized(name: str, weight: QuantizedWeight) -> None:
+    try:
+        scheme_of(weight)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+    check_expert_count(name, weight.shape[0])
 
 
 def check_experts(experts: Experts, x: Array) -> None:
@@ -102,6 +144,7 @@ def check_experts(experts: Experts, x: Array) -> None:
         raise ValueError(
             misfit if _misfit(experts, model, other) else f"{misfit} {layout_hint(other)}"
         )
+    _check_schemes(experts)
     count, (hidden, _) = experts.w2.shape[0], in_out(experts.w2, experts.layout)
     if experts.bias1 is not None:
         check_array(
@@ -111,6 +154,37 @@ def check_experts(experts: Experts, x: Array) -> None:
         check_array("bias2", experts.bias2, "floating", (count, model))
 
 
+def _has_halves(experts: Experts) -> bool:
+    return experts.gate in ("first", "last") and not isinstance(experts.w1, tuple)
+
+
+def _check_schemes(experts: Experts) -> None:
+    w1 = w1_arrays(experts)
+    gate, up = scheme_of(w1[0]), scheme_of(w1[-1])
+    if gate != up:
+        raise ValueError(
+            f"A (gate, up) pair must be quantised alike, got {gate or 'a plain array'} and "
+            f"{up or 'a plain array'}."
+        )
+    for name, scheme, halved in [
+        ("w1", gate, _has_halves(experts)),
+        ("w2", scheme_of(experts.w2), False),
+    ]:
+        if scheme and scheme.halves and not halved:
+            raise ValueError(
+                f"{name} has scales for two halves of its outputs, but only a single w1 with "
+                'gate="first" or "last" has halves. Give it the scales of one matrix.'
+            )
+    if _has_halves(experts) and gate and gate.format == "fp8_block":
+        outputs = w1[0].shape[1]
+        if w1[0].halves is None and blocks_are_ambiguous(outputs):
+            raise ValueError(
+                f"w1's scales fit both blocks that run through its {outputs} outputs and blocks "
+                "that restart at the second half. Pass halves=False or halves=True to "
+                "QuantizedWeight."
+            )
+
+
 def _misfit(experts: Experts, model: int, layout: str) -> str | None:
     first, *rest = w1_arrays(experts)
     count, (_, outputs) = first.shape[0], in_out(first, layout)
@@ -118,13 +192,17 @@ def _misfit(experts: Experts, model: int, layout: str) -> str | None:
     if outputs % halves:
         return f"w1 has {outputs} outputs, which cannot be a gate and an up half. Pass gate=None."
     expected = [
-        *[("w1", w, weight_shape(count, model, outputs, layout)) for w in (first, *rest)],
-        ("w2", experts.w2, weight_shape(count, outputs // halves, model, layout)),
+        *[("w1", weight, (model, outputs)) for weight in (first, *rest)],
+        ("w2", experts.w2, (outputs // halves, model)),
     ]
-    for name, weight, shape in expected:
+    for name, weight, widths in expected:
+        shape = weight_shape(count, *widths, layout_of(weight, layout))
         if weight.shape != shape:
+            rule = f'layout="{layout}"'
+            if isinstance(weight, QuantizedWeight):
+                rule = f'"{weight.format}", which is stored [E, out, in],'
             return (
-                f'{name} has shape {weight.shape}, but layout="{layout}" expects {shape} '
+                f"{name} has shape {weight.shape}, but {rule} expects {shape} "
                 f"for x of width {model} and gate={experts.gate!r}."
             )
     return None

@@ -14,7 +14,8 @@ from jax import Array
 
 from jmoe import activations, device
 from jmoe.checks import static
-from jmoe.experts import Experts, in_out
+from jmoe.experts import Experts, in_out, scheme_of, w1_arrays
+from jmoe.lora import LoRA, adapter_count, rank_of
 from jmoe.problem import Problem
 from jmoe.routing import Router, Routing
 
@@ -32,11 +33,14 @@ class LayerOperands(NamedTuple):
     routing: Routing | RouteOperands  # The layer's own `live_tokens` governs its routing too.
     expert_map: Array | None = None  # [global E]
     live_tokens: Array | None = None
+    lora: LoRA | None = None
+    adapter_ids: Array | None = None  # [T]. Without them, every token takes adapter 0.
 
     def problem(self, batch_invariant: bool = False) -> Problem:
         experts, routing = self.experts, self.routing
         hidden, model = in_out(experts.w2, experts.layout)
         count = experts.w2.shape[0]
+        w1_format, w2_format = scheme_of(w1_arrays(experts)[0]), scheme_of(experts.w2)
         return Problem(
             device=device.current(),
             op="experts",
@@ -47,13 +51,18 @@ class LayerOperands(NamedTuple):
             global_experts=count if self.expert_map is None else self.expert_map.shape[0],
             top_k=routing.ids.shape[1] if isinstance(routing, Routing) else routing.router.top_k,
             dtype=jnp.dtype(self.x.dtype).name,
-            layout=experts.layout,
+            layout="out_in" if w1_format and w2_format else experts.layout,
             gate="pair" if isinstance(experts.w1, tuple) else experts.gate,
             activation=activations.resolve(experts.activation, experts.gate is not None),
             bias1=experts.bias1 is not None,
             bias2=experts.bias2 is not None,
             weight_on_input=experts.weight_on_input,
             batch_invariant=batch_invariant,
+            w1_format=w1_format,
+            w2_format=w2_format,
+            adapters=adapter_count(self.lora),
+            rank1=rank_of(self.lora.a1 if self.lora else None),
+            rank2=rank_of(self.lora.a2 if self.lora else None),
         )
 
 

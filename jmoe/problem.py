@@ -5,6 +5,7 @@ from typing import Literal
 
 from jmoe.activations import Activation
 from jmoe.device import Device
+from jmoe.quant.format import Scheme
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,13 +22,18 @@ class Problem:
     global_experts: int  # Those that tokens choose from.
     top_k: int = 1
     dtype: str
-    layout: str
+    layout: str  # Of the plain weights, or "out_in" if there are none.
     gate: str | None = None  # As in `Experts`, or "pair" for a (gate, up) pair of arrays.
     activation: Activation | None = None
     bias1: bool = False
     bias2: bool = False
     weight_on_input: bool = False
     batch_invariant: bool = False
+    w1_format: Scheme | None = None  # None for a plain array. A matmul's rhs counts as w1.
+    w2_format: Scheme | None = None
+    adapters: int = 0
+    rank1: int = 0  # Of the adapters of each projection. A (gate, up) pair's ranks are added.
+    rank2: int = 0
 
     @property
     def rows(self) -> int:

@@ -1,19 +1,23 @@
 """Plain float32 oracles for the layer.
 
-They are differentiable and slow: every expert sees every token. Scores and named activations are
-spelled out here again on purpose, so that a fault in a backend's formula cannot hide in both.
+They are differentiable and slow: every expert sees every token. Scores, named activations and
+weight formats are spelled out here again on purpose, so that a fault in a backend's formula cannot
+hide in both. Activations are never rounded to fp8.
 """
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jmoe.activations import SwiGLU
 from jmoe.experts import Experts
+from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import Router, Routing
 
 __all__ = ["fused_experts", "fused_moe", "route"]
@@ -71,7 +75,12 @@ def fused_experts(
             y = y * weight
         return total + jnp.where(hit, y, 0).sum(-2), None
 
-    arrays = experts.w1, experts.bias1, experts.w2, experts.bias2
+    arrays = (
+        _matrices(experts.w1, experts),
+        experts.bias1,
+        _matrices(experts.w2, experts),
+        experts.bias2,
+    )
     return jax.lax.scan(add_expert, jnp.zeros_like(x[..., 0, :]), (jnp.arange(count), arrays))[0]
 
 
@@ -145,13 +154,62 @@ def _local_ids(ids: ArrayLike, expert_map: ArrayLike | None) -> Array:
     return jnp.where(known, local[jnp.where(known, exact, 0).astype(jnp.int32)], -1)
 
 
+def _matrices(weight: Any, experts: Experts) -> Array:
+    """Any weight as one array [E, in, out]."""
+    if isinstance(weight, tuple):
+        return jnp.concatenate([_matrices(part, experts) for part in weight], axis=2)
+    if isinstance(weight, QuantizedWeight):
+        return jax.lax.stop_gradient(_dequantized(weight)).mT
+    return jnp.asarray(weight if experts.layout == "in_out" else weight.mT)
+
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+
+
+def _dequantized(weight: QuantizedWeight) -> Array:
+    """[E, out, in], by looking up each weight's code, zero point and scales."""
+    scheme, (count, outputs, inputs) = weight.scheme, weight.shape
+    row, column = np.arange(outputs)[:, None], np.arange(inputs)[None]
+    group = column // (scheme.group or inputs)
+    half, row_in_half = np.divmod(row, outputs // 2 if scheme.halves else outputs)
+
+    def look_up(array: Any, rows: np.ndarray, columns: np.ndarray | int = 0) -> Array:
+        table = jnp.asarray(array, jnp.float32)
+        return table.reshape(count, table.shape[1] if table.ndim > 1 else 1, -1)[:, rows, columns]
+
+    def nibble(byte: Array, index: np.ndarray) -> Array:
+        return jnp.where(index % 2, byte // 16, byte % 16)
+
+    if scheme.format.endswith("4"):
+        codes = nibble(look_up(weight.values, row, column // 2), column)
+    else:
+        codes = jnp.asarray(weight.values, jnp.float32)
+    if scheme.format == "fp8_tensor":
+        return codes * look_up(weight.scales, half)
+    if scheme.format == "fp8_block":
+        block = half * (weight.scales.shape[1] // 2) + row_in_half // 128
+        return codes * look_up(weight.scales, block, group)
+
+    scales = look_up(weight.scales, row, group)
+    if scheme.format.endswith("fp4"):
+        codes = jnp.array(_E2M1, jnp.float32)[codes.astype(jnp.int32)]
+    if scheme.format == "mxfp4":
+        return jnp.where(scales == 255, jnp.nan, jnp.ldexp(codes, scales.astype(jnp.int32) - 127))
+    if scheme.format == "nvfp4":
+        return codes * scales * look_up(weight.global_scale, half)
+    if scheme.format == "int4":
+        codes -= nibble(look_up(weight.zeros, row // 2, group), row) if scheme.zeros else 8
+    if scheme.format == "int8" and not scheme.signed:
+        codes -= look_up(weight.zeros, row, group) if scheme.zeros else 128
+    return codes * scales
+
+
 def _expert(x: Array, arrays: tuple, experts: Experts, preactivation_dtype: DTypeLike) -> Array:
     """One expert's feed-forward network."""
     w1, bias1, w2, bias2 = jax.tree.map(lambda array: array.astype(jnp.float32), arrays)
 
-    def linear(x: Array, w: Array | tuple[Array, Array], bias: Array | None) -> Array:
-        parts = [part if experts.layout == "in_out" else part.T for part in jax.tree.leaves(w)]
-        y = jnp.matmul(x, jnp.concatenate(parts, axis=1), precision="highest")
+    def linear(x: Array, w: Array, bias: Array | None) -> Array:
+        y = jnp.matmul(x, w, precision="highest")
         return y if bias is None else y + bias
 
     pre = linear(x, w1, bias1)

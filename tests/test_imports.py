@@ -14,7 +14,9 @@ ROOT = Path(jmoe.__file__).parent
 # A module may import from its own layer and from those above it in this list.
 LAYERS = [
     {"version"},
-    {"checks", "scores", "activations", "routing", "experts", "device", "problem", "operands"},
+    {"checks"},
+    {"quant"},
+    {"scores", "activations", "routing", "experts", "lora", "device", "problem", "operands"},
     {"reference"},
     {"xla"},
     {"pallas"},
@@ -57,6 +59,7 @@ def test_the_oracle_and_the_backends_share_no_maths():
     assert {name for name in used if name.startswith("jmoe")} == {
         "jmoe.activations.SwiGLU",
         "jmoe.experts.Experts",
+        "jmoe.quant.weight.QuantizedWeight",
         "jmoe.routing.Router",
         "jmoe.routing.Routing",
     }

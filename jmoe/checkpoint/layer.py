@@ -55,7 +55,7 @@ class Layer:
         y = fused_moe(x, self.logits(x), self.experts, self.router, mask=mask, **options)
         if self.shared is None:
             return y
-        count = len(self.shared.w2)
+        count = self.shared.w2.shape[0]
         ids = jnp.broadcast_to(jnp.arange(count), (*x.shape[:-1], count))
         ids = ids if mask is None else jnp.where(mask[..., None], ids, -1)
         common = {key: options[key] for key in ("backend", "batch_invariant") if key in options}

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     text = recording.TEXT if args.text is None else _read_text(args.text)
     index = args.layer or 0
     layer = _built_in_layer() if args.model is None else load_layer(args.model, index)
-    dtype = args.dtype or layer.experts.w2.dtype.name
+    dtype = args.dtype or layer.experts.w2.dtype.name  # type: ignore[union-attr]
     layer = jax.tree.map(lambda array: array.astype(dtype), layer)
     experts, width, expert_width = layer.experts.w2.shape
     name = "built-in" if args.model is None else f"{index} of {args.model}"

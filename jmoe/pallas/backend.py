@@ -42,6 +42,10 @@ class PallasBackend:
     def unsupported(self, problem: Problem, tactic: Any = None) -> str | None:
         if reason := self.unavailable(problem.device):
             return reason
+        if scheme := problem.w1_format or problem.w2_format:
+            return f"the kernels take plain weights, not {scheme.format}"
+        if problem.adapters:
+            return "there are no kernels for LoRA adapters"
         if problem.dtype not in ("bfloat16", "float16"):
             return f"the kernels take bfloat16 and float16, not {problem.dtype}"
         if problem.model % SPAN or problem.hidden % SPAN:

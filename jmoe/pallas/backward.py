@@ -93,7 +93,10 @@ class _Layer:
             self.saved.pre_activation, self.row_weights, gating, early, outputs
         )
         inputs = Inputs(
-            self._gathered(self.cotangent), self._transposed(self.experts.w2), self.groups, epilogue
+            self._gathered(self.cotangent),
+            self._transposed(self.experts.w2),  # type: ignore[arg-type]
+            self.groups,
+            epilogue,
         )
         return gemm(inputs, self.tactic.down, self.target, "hidden_gradient")
 

@@ -30,11 +30,11 @@ def layer(
     tokens = Rows(x, plan.pair_of_row, problem.top_k)
     affine = Affine(experts.bias1, on_input, gating.offsets)
     w1 = _up_weights(experts, gating, streams(problem, tactic.up, problem.hidden))
-    up = Inputs(tokens, w1, groups, Activate(gating, keep), affine, upcoming=experts.w2)
+    up = Inputs(tokens, w1, groups, Activate(gating, keep), affine, upcoming=experts.w2)  # type: ignore[arg-type]
     hidden, pre_activation = gemm(up, tactic.up, target, "up")
 
     streamed = streams(problem, tactic.down, problem.model)
-    w2 = DenseWeights.of(experts.w2, layout=experts.layout, streamed=streamed)
+    w2 = DenseWeights.of(experts.w2, layout=experts.layout, streamed=streamed)  # type: ignore[arg-type]
     down = Inputs(Rows(hidden), w2, groups, Store(), Affine(experts.bias2), early=True)
     y = gemm(down, tactic.down, target, "down")
 

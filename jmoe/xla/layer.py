@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jmoe.experts import other_layout, w1_arrays
+from jmoe.experts import w1_arrays
 from jmoe.operands import Gradients, LayerOperands, RouteOperands, Saved
 from jmoe.problem import Problem
 from jmoe.routing import Routing
@@ -21,10 +21,10 @@ from jmoe.xla.tiles import (
     Tile,
     clip_to_int32,
     map_tiles,
-    product,
     sort_by_group,
     weight_gradient,
 )
+from jmoe.xla.weights import project, project_back
 
 
 def forward(
@@ -36,16 +36,16 @@ def forward(
     ids = local_ids(operands, routing, problem.experts)
     plan = sort_by_group(ids.ravel(), problem.experts)
 
-    def project(tile: Tile) -> tuple[tuple[Array, Array | None], tuple]:
+    def run(tile: Tile) -> tuple[tuple[Array, Array | None], tuple]:
         inner, outer = _factors(tile, routing, problem)
         rows = tile.take(x, problem.top_k)
-        parts = [product(rows, tile.pick(w), problem.layout) for w in w1_arrays(experts)]
-        pre = jnp.concatenate(parts, axis=1) * inner + _bias(tile, experts.bias1)
+        pre = project(tile, rows, w1_arrays(experts), problem.layout)
+        pre = pre * inner + _bias(tile, experts.bias1)
         hidden = _activate(pre, problem).astype(x.dtype)
-        y = product(hidden, tile.pick(experts.w2), problem.layout) + _bias(tile, experts.bias2)
+        y = project(tile, hidden, [experts.w2], problem.layout) + _bias(tile, experts.bias2)
         return (y * outer, pre.astype(x.dtype) if keep else None), ()
 
-    (y, pre), _ = map_tiles(project, plan, schedule)
+    (y, pre), _ = map_tiles(run, plan, schedule)
     result = _sum_choices(y, ids < problem.experts).astype(x.dtype)
     return result, Saved(pre, (routing, plan)) if keep else None
 
@@ -112,7 +112,8 @@ class _TileGradients:
         return through_w2 + route.ordered_sum(self.d_y.astype(jnp.float32) * bias)
 
     def w1(self) -> Array | tuple[Array, ...]:
-        parts = self._for_each_w1(self._d_pre * self.inner)
+        d_pre = self._operand(self._d_pre * self.inner)
+        parts = jnp.split(d_pre, len(w1_arrays(self.experts)), axis=1)
         terms = tuple(weight_gradient(self.rows, part, self.problem.layout) for part in parts)
         return terms if self.problem.gate == "pair" else terms[0]
 
@@ -129,7 +130,7 @@ class _TileGradients:
     @functools.cached_property
     def _d_hidden(self) -> Array:
         """Before the routing weight, whose own gradient needs it so."""
-        return self._transposed_product(self.d_y, self.experts.w2)
+        return project_back(self.tile, self.d_y, [self.experts.w2], self.problem.layout)
 
     @functools.cached_property
     def _d_pre(self) -> Array:
@@ -137,16 +138,8 @@ class _TileGradients:
 
     @functools.cached_property
     def _d_rows(self) -> Array:
-        parts = self._for_each_w1(self._d_pre)
-        return functools.reduce(
-            jnp.add, map(self._transposed_product, parts, w1_arrays(self.experts))
-        )
-
-    def _transposed_product(self, rows: Array, weight: Array) -> Array:
-        return product(rows, self.tile.pick(weight), other_layout(self.problem.layout))
-
-    def _for_each_w1(self, d_pre: Array) -> list[Array]:
-        return jnp.split(self._operand(d_pre), len(w1_arrays(self.experts)), axis=1)
+        d_pre = self._operand(self._d_pre)
+        return project_back(self.tile, d_pre, w1_arrays(self.experts), self.problem.layout)
 
     def _operand(self, rows: Array) -> Array:
         return self.tile.select(rows).astype(self.rows.dtype)

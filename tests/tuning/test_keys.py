@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jmoe
 from jmoe import activations, device
 from jmoe.backends import BACKENDS
+from jmoe.quant.format import Scheme
 from jmoe.tuning.key import key_of
 from tests.layers import call, make_case
 from tests.tuning.toys import table_for
@@ -39,9 +40,10 @@ def test_every_field_of_a_problem_is_in_its_key():
     [choice] = explained(make_case(**SIZES))
     problem, others = choice.problem, {"device": device.H100}
     others["activation"] = activations.resolve("gelu", gated=True)
+    others |= {"w1_format": Scheme("int8"), "w2_format": Scheme("int8")}
     keys = [key_of(problem, "xla"), key_of(problem, "pallas")]
     for name, value in vars(problem).items():
-        other = others.get(name) or (not value if isinstance(value, bool) else value * 2)
+        other = others.get(name) or (not value if isinstance(value, bool) else value * 2 or 1)
         keys.append(key_of(dataclasses.replace(problem, **{name: other}), "xla"))
     assert len({json.dumps(key) for key in keys}) == len(keys)
 

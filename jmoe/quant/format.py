@@ -1,0 +1,145 @@
+"""What a weight format provides, and the steps that the formats share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    """Everything static about a quantised weight but its sizes."""
+
+    format: str
+    _: dataclasses.KW_ONLY
+    group: int = 0  # How many inputs share a scale, or 0 for all.
+    scale_dtype: str = "float32"
+    signed: bool = False  # The values are int8, and have no zero point.
+    zeros: bool = False  # Zero points are stored, not implied.
+    halves: bool = False  # Each half of the outputs has its own scale, global scale or blocks.
+    static: bool = False  # Activations are quantised by `input_scale`.
+
+    @property
+    def fp8(self) -> bool:
+        """Whether activations are quantised too."""
+        return self.format.startswith("fp8")
+
+    def __str__(self) -> str:
+        """Saved tuning tables hold this, so it must not change."""
+        flags = [name for name in ("signed", "zeros", "halves", "static") if getattr(self, name)]
+        group = [f"g{self.group}"] if self.group else []
+        return "/".join([self.format, *group, self.scale_dtype, *flags])
+
+
+class Parts(NamedTuple):
+    """The arrays that have an entry for each expert, or one expert's entries."""
+
+    values: Array
+    scales: Array
+    zeros: Array | None = None
+    global_scale: Array | None = None
+
+
+class Format(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def packing(self) -> int:
+        """How many weights one element of `values` holds."""
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """The optional arrays that it takes."""
+
+    def scheme(self, parts: Parts, halves: bool | None) -> Scheme:
+        """Checks all experts' arrays and reads their scheme. `halves` settles a tie of shapes."""
+
+    def plan(
+        self, shape: tuple[int, int], dtype: DTypeLike, group: int | None, halves: bool
+    ) -> Scheme:
+        """The scheme in which to quantise matrices [out, in]."""
+
+    def encode(self, matrix: Array, scheme: Scheme) -> Parts:
+        """Rounds one expert's float32 [out, in] to the nearest values."""
+
+    def decode(self, parts: Parts, scheme: Scheme) -> Array:
+        """One expert's float32 [out, in]."""
+
+
+def check_part(
+    format: str,
+    name: str,
+    array: Any,
+    dtypes: Sequence[str],
+    shapes: Sequence[tuple[int, ...]] | None = None,
+) -> None:
+    expected = " or ".join(dtypes)
+    if shapes is not None:
+        expected += " of shape " + " or ".join(map(str, dict.fromkeys(shapes)))
+    if array is None:
+        raise ValueError(f'"{format}" needs {name}: {expected}.')
+    came = f"{jnp.dtype(array.dtype).name} of shape {tuple(array.shape)}"
+    message = f'For "{format}", {name} must be {expected}, got {came}.'
+    if jnp.dtype(array.dtype).name not in dtypes:
+        raise TypeError(message)
+    if shapes is not None and tuple(array.shape) not in shapes:
+        raise ValueError(message)
+
+
+def check_fixed_group(format: str, group: int | None, fixed: int) -> None:
+    if group is not None and group != fixed:
+        has = f"groups of {fixed}" if fixed else "no groups"
+        raise ValueError(f'"{format}" has {has}, got group={group}. Leave group out.')
+
+
+def whole_halves(count: int, outputs: int) -> list[tuple[int, ...]]:
+    """The shapes of a scale for each expert, or for each half of its outputs."""
+    return [(count,)] if outputs % 2 else [(count,), (count, 2)]
+
+
+def group_count(length: int, group: int) -> int:
+    return -(-length // group) if group else 1
+
+
+def largest(array: Array, group: int, axis: int = -1) -> Array:
+    """The largest magnitude in each run of `group` along `axis`. The last run may be short."""
+    runs = jnp.moveaxis(jnp.abs(array), axis, -1)
+    *others, length = runs.shape
+    count, group = group_count(length, group), group or length
+    runs = jnp.pad(runs, [(0, 0)] * len(others) + [(0, count * group - length)])
+    return jnp.moveaxis(runs.reshape(*others, count, group).max(axis=-1), -1, axis)
+
+
+def spread(scales: Array, group: int, length: int, axis: int = -1) -> Array:
+    """Repeats each entry along `axis` for the run that it stands for."""
+    return lax.slice_in_dim(jnp.repeat(scales, group or length, axis), 0, length, axis=axis)
+
+
+def by_output(scales: Array, outputs: int) -> Array:
+    """[out, 1] from one scale, or one for each half, or one for each output."""
+    return jnp.repeat(scales.reshape(-1, 1), outputs // scales.size, axis=0)
+
+
+def divide(array: Array, scales: Array) -> Array:
+    """A scale of zero stands for zeros."""
+    return jnp.where(scales == 0, 0, array / jnp.where(scales == 0, 1, scales))
+
+
+def narrow(array: Array, dtype: DTypeLike) -> Array:
+    """A cast that saturates, and that XLA cannot skip when the result is widened again."""
+    limit = float(jnp.finfo(dtype).max)
+    return lax.optimization_barrier(jnp.clip(array, -limit, limit).astype(dtype))
+
+
+def pack_nibbles(codes: Array) -> Array:
+    """Two codes a byte along the last axis, the even one low."""
+    codes = codes.astype(jnp.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def unpack_nibbles(packed: Array) -> Array:
+    return jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)

@@ -1,0 +1,133 @@
+"""e4m3 weights with a scale for each expert, output or block, and their e4m3 activations."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jmoe.quant.format import (
+    Parts,
+    Scheme,
+    by_output,
+    check_fixed_group,
+    check_part,
+    divide,
+    group_count,
+    largest,
+    narrow,
+    spread,
+    whole_halves,
+)
+
+E4M3 = "float8_e4m3fn"
+LARGEST = 448.0
+BLOCK = 128
+
+
+def quantize_rows(rows: Array, group: int, input_scale: Array | None = None) -> tuple[Array, Array]:
+    """Activations [..., in] as e4m3, which saturates, and their float32 scales [..., groups].
+
+    Without `input_scale` each row has a scale for every `group` columns, or with 0 for all.
+    """
+    rows = rows.astype(jnp.float32)
+    scales = largest(rows, group) / LARGEST
+    if input_scale is not None:
+        scales = jnp.broadcast_to(input_scale.reshape(()), scales.shape)
+    return narrow(divide(rows, spread(scales, group, rows.shape[-1])), E4M3), scales
+
+
+def dequantize_rows(values: Array, scales: Array, group: int) -> Array:
+    return values.astype(jnp.float32) * spread(scales, group, values.shape[-1])
+
+
+def blocks_are_ambiguous(outputs: int) -> bool:
+    """Whether blocks that restart at the second half are other blocks, but just as many."""
+    return outputs % 2 == 0 and outputs // 2 % BLOCK > BLOCK // 2
+
+
+class _Fp8:
+    name: str
+    packing = 1
+    extras = ("input_scale",)
+
+    def encode(self, matrix: Array, scheme: Scheme) -> Parts:
+        scales = self._largest(matrix, scheme) / LARGEST
+        return Parts(narrow(divide(matrix, self._spread(scales, matrix, scheme)), E4M3), scales)
+
+    def decode(self, parts: Parts, scheme: Scheme) -> Array:
+        return parts.values.astype(jnp.float32) * self._spread(parts.scales, parts.values, scheme)
+
+    def _check(self, parts: Parts, scale_shapes: list[tuple[int, ...]]) -> None:
+        check_part(self.name, "values", parts.values, [E4M3])
+        check_part(self.name, "scales", parts.scales, ["float32"], scale_shapes)
+
+    def _largest(self, matrix: Array, scheme: Scheme) -> Array:
+        """The largest magnitude under each scale."""
+        raise NotImplementedError
+
+    def _spread(self, scales: Array, matrix: Array, scheme: Scheme) -> Array:
+        """Each weight's scale."""
+        return by_output(scales, len(matrix))
+
+
+class Fp8Tensor(_Fp8):
+    name = "fp8_tensor"
+
+    def scheme(self, parts: Parts, halves: bool | None) -> Scheme:
+        self._check(parts, whole_halves(*parts.values.shape[:2]))
+        return Scheme(self.name, halves=parts.scales.ndim == 2)
+
+    def plan(
+        self, shape: tuple[int, int], dtype: DTypeLike, group: int | None, halves: bool
+    ) -> Scheme:
+        check_fixed_group(self.name, group, 0)
+        return Scheme(self.name, halves=halves)
+
+    def _largest(self, matrix: Array, scheme: Scheme) -> Array:
+        return jnp.abs(matrix).reshape((2, -1) if scheme.halves else -1).max(axis=-1)
+
+
+class Fp8Channel(_Fp8):
+    name = "fp8_channel"
+
+    def scheme(self, parts: Parts, halves: bool | None) -> Scheme:
+        count, outputs, _ = parts.values.shape
+        self._check(parts, [(count, outputs), (count, outputs, 1)])
+        return Scheme(self.name)
+
+    def plan(
+        self, shape: tuple[int, int], dtype: DTypeLike, group: int | None, halves: bool
+    ) -> Scheme:
+        check_fixed_group(self.name, group, 0)
+        return Scheme(self.name)
+
+    def _largest(self, matrix: Array, scheme: Scheme) -> Array:
+        return jnp.abs(matrix).max(axis=-1)
+
+
+class Fp8Block(_Fp8):
+    name = "fp8_block"
+
+    def scheme(self, parts: Parts, halves: bool | None) -> Scheme:
+        count, outputs, inputs = parts.values.shape
+        across = group_count(inputs, BLOCK)
+        whole = (count, group_count(outputs, BLOCK), across)
+        halved = whole if outputs % 2 else (count, 2 * group_count(outputs // 2, BLOCK), across)
+        self._check(parts, [whole, halved] if halves is None else [halved if halves else whole])
+        restart = bool(halves) if blocks_are_ambiguous(outputs) else parts.scales.shape != whole
+        return Scheme(self.name, group=BLOCK, halves=restart)
+
+    def plan(
+        self, shape: tuple[int, int], dtype: DTypeLike, group: int | None, halves: bool
+    ) -> Scheme:
+        check_fixed_group(self.name, group, BLOCK)
+        return Scheme(self.name, group=BLOCK, halves=halves and shape[0] // 2 % BLOCK != 0)
+
+    def _largest(self, matrix: Array, scheme: Scheme) -> Array:
+        sections = jnp.split(largest(matrix, BLOCK), 1 + scheme.halves)
+        return jnp.concatenate([largest(section, BLOCK, axis=0) for section in sections])
+
+    def _spread(self, scales: Array, matrix: Array, scheme: Scheme) -> Array:
+        outputs, inputs = matrix.shape
+        sections = jnp.split(scales, 1 + scheme.halves)
+        rows = [spread(section, BLOCK, outputs // len(sections), axis=0) for section in sections]
+        return spread(jnp.concatenate(rows), BLOCK, inputs)

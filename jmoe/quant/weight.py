@@ -1,0 +1,149 @@
+"""A quantised weight in any format, and the conversions to and from plain arrays."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jmoe.checks import DTYPES, LAYOUTS, check_array, check_choice, check_count, check_type, static
+from jmoe.quant import fp4, fp8
+from jmoe.quant.format import Format, Parts, Scheme, check_part
+from jmoe.quant.integer import Integer
+
+_FORMATS: tuple[Format, ...] = (
+    fp8.Fp8Tensor(),
+    fp8.Fp8Channel(),
+    fp8.Fp8Block(),
+    Integer(bits=8, default_group=0),
+    Integer(bits=4, default_group=128),
+    fp4.Mxfp4(),
+    fp4.Nvfp4(),
+)
+FORMATS = {format.name: format for format in _FORMATS}
+_EXTRAS = ("zeros", "global_scale", "input_scale")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuantizedWeight:
+    """E matrices, stored [E, out, in] as vLLM stores them, whatever `layout` says of plain arrays.
+
+    Attributes:
+        format: "fp8_tensor", "fp8_channel", "fp8_block", "int8", "int4", "mxfp4" or "nvfp4".
+        values: [E, out, in], or for 4 bits uint8 [E, out, in / 2] with the even input low.
+        scales: What multiplies the values. An integer format's group size follows from its shape.
+        zeros: An integer format's zero points.
+        global_scale: What multiplies nvfp4's scales: [E], or [E, 2] for each half of the outputs.
+        input_scale: An fp8 format's one scale for all activations. None gives each token its own.
+        halves: Whether fp8_block's blocks restart at the second half of the outputs. It is needed
+            only where the scales' shape cannot tell, and an error then asks for it.
+    """
+
+    format: str = dataclasses.field(metadata={"static": True})
+    values: Array
+    scales: Array
+    _: dataclasses.KW_ONLY
+    zeros: Array | None = None
+    global_scale: Array | None = None
+    input_scale: Array | None = None
+    halves: bool | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        # Arrays are checked at the call: JAX rebuilds pytrees around stacked or abstract leaves.
+        check_choice("format", self.format, tuple(FORMATS))
+        if self.halves is not None and self.format != "fp8_block":
+            raise ValueError(f'Only "fp8_block" takes halves, not "{self.format}". Leave it out.')
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(E, out, in), counted in weights."""
+        *others, stored = self.values.shape
+        return (*others, stored * FORMATS[self.format].packing)
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(self.values, self.scales, self.zeros, self.global_scale)
+
+    @property
+    def scheme(self) -> Scheme:
+        """What the arrays' shapes and dtypes say. Raises if they do not fit the format."""
+        format = FORMATS[self.format]
+        for name in ("values", "scales", *_EXTRAS):
+            array = getattr(self, name)
+            if array is not None and name in _EXTRAS and name not in format.extras:
+                raise ValueError(f'"{self.format}" takes no {name}. Leave it out.')
+            if array is not None or name not in _EXTRAS:
+                check_array(name, array)
+        if self.values.ndim != 3 or 0 in self.values.shape:
+            raise ValueError(
+                f"values must have three axes [E, out, in], none empty, got {self.values.shape}."
+            )
+        if self.input_scale is not None:
+            check_part(self.format, "input_scale", self.input_scale, ["float32"], [(), (1,)])
+        scheme = format.scheme(self.parts, self.halves)
+        return dataclasses.replace(scheme, static=self.input_scale is not None)
+
+
+def quantize(
+    w: Array, format: str, *, group: int | None = None, layout: str = "in_out"
+) -> QuantizedWeight:
+    """Rounds `w` [E, in, out], or [E, out, in] with `layout="out_in"`, to the nearest values.
+
+    `group` is how many inputs share a scale in an integer format. By default that is all of them
+    for "int8", and 128 for "int4".
+    """
+    return quantize_sections(w, format, group, layout, halves=False)
+
+
+def quantize_sections(
+    w: Array, format: str, group: int | None, layout: str, halves: bool
+) -> QuantizedWeight:
+    """With `halves`, no scale spans both halves of the outputs."""
+    check_choice("format", format, tuple(FORMATS))
+    check_choice("layout", layout, LAYOUTS)
+    if group is not None:
+        check_count("group", group)
+    if isinstance(w, QuantizedWeight):
+        raise TypeError(f'The weight is already in "{w.format}". Call jmoe.dequantize first.')
+    check_array("w", w, "floating")
+    if w.ndim != 3 or 0 in w.shape:
+        raise ValueError(f"w must have three axes, none empty, got shape {w.shape}.")
+    outputs, inputs = w.shape[1:] if layout == "out_in" else w.shape[:0:-1]
+    if inputs % FORMATS[format].packing:
+        raise ValueError(f'"{format}" packs two inputs a byte, but w has {inputs}. Pad it.')
+    if halves and outputs % 2:
+        raise ValueError(f"w1 has {outputs} outputs, which cannot be a gate and an up half.")
+    dtype = w.dtype if jnp.dtype(w.dtype).name in DTYPES else jnp.float32
+    scheme = FORMATS[format].plan((outputs, inputs), dtype, group, halves)
+    ambiguous = format == "fp8_block" and fp8.blocks_are_ambiguous(outputs)
+    parts = _encode(w, scheme, layout)
+    return QuantizedWeight(format, **parts._asdict(), halves=halves if ambiguous else None)
+
+
+def dequantize(weight: QuantizedWeight, *, layout: str = "in_out") -> Array:
+    """The float32 array that `weight` stands for: [E, in, out], or [E, out, in] for "out_in"."""
+    check_type("weight", weight, QuantizedWeight)
+    check_choice("layout", layout, LAYOUTS)
+    return _decode(weight.parts, weight.scheme, layout)
+
+
+def decode(parts: Parts, scheme: Scheme) -> Array:
+    """One expert's float32 [out, in]."""
+    return FORMATS[scheme.format].decode(parts, scheme)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _encode(w: Array, scheme: Scheme, layout: str) -> Parts:
+    def encode(matrix: Array) -> Parts:
+        matrix = matrix.T if layout == "in_out" else matrix
+        return FORMATS[scheme.format].encode(matrix.astype(jnp.float32), scheme)
+
+    return lax.map(encode, w)  # One expert at a time, so that float32 copies stay small.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _decode(parts: Parts, scheme: Scheme, layout: str) -> Array:
+    matrices = jax.vmap(lambda parts: decode(parts, scheme))(parts)
+    return matrices.mT if layout == "in_out" else matrices

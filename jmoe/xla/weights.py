@@ -1,0 +1,48 @@
+"""A tile's products with its expert's weights, plain or quantised."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jmoe.experts import Weight, other_layout
+from jmoe.quant import fp8
+from jmoe.quant.weight import QuantizedWeight, decode
+from jmoe.xla.tiles import Tile, product
+
+
+def project(tile: Tile, rows: Array, weights: Sequence[Weight], layout: str) -> Array:
+    """[height, in] times `weights` side by side: float32 [height, out]."""
+    rows = as_multiplied(rows, weights)
+    parts = [product(rows, *_matrix(tile, weight, rows, layout)) for weight in weights]
+    return jnp.concatenate(parts, axis=1)
+
+
+def project_back(tile: Tile, cotangent: Array, weights: Sequence[Weight], layout: str) -> Array:
+    """The gradient of `project`'s rows, straight through their rounding."""
+
+    def one(part: Array, weight: Weight) -> Array:
+        matrix, stored = _matrix(tile, weight, part, layout)
+        return product(part, matrix, other_layout(stored))
+
+    return functools.reduce(jnp.add, map(one, jnp.split(cotangent, len(weights), axis=1), weights))
+
+
+def as_multiplied(rows: Array, weights: Sequence[Weight]) -> Array:
+    """`rows` after the rounding that an fp8 format gives its activations."""
+    first = weights[0]
+    if not isinstance(first, QuantizedWeight) or not first.scheme.fp8:
+        return rows
+    scales = [getattr(weight, "input_scale", None) for weight in weights]
+    static = functools.reduce(jnp.maximum, jax.tree.leaves(scales)) if first.scheme.static else None
+    group = first.scheme.group
+    return fp8.dequantize_rows(*fp8.quantize_rows(rows, group, static), group).astype(rows.dtype)
+
+
+def _matrix(tile: Tile, weight: Weight, rows: Array, layout: str) -> tuple[Array, str]:
+    """The tile's expert, in the dtype of `rows`, and its layout."""
+    if not isinstance(weight, QuantizedWeight):
+        return tile.pick(weight), layout
+    return decode(jax.tree.map(tile.pick, weight.parts), weight.scheme).astype(rows.dtype), "out_in"
