@@ -5,7 +5,7 @@ from types import ModuleType
 
 from jmoe import reference, tuning
 from jmoe.activations import SwiGLU
-from jmoe.api import fused_experts, fused_moe, grouped_matmul, route
+from jmoe.api import fused_experts, fused_moe, grouped_matmul, masked_matmul, route
 from jmoe.checkpoint import Layer, load_layer
 from jmoe.experts import Experts
 from jmoe.lora import LoRA
@@ -36,6 +36,7 @@ __all__ = [
     "fused_moe",
     "grouped_matmul",
     "load_layer",
+    "masked_matmul",
     "quantize",
     "reference",
     "route",

@@ -2,20 +2,26 @@
 
 import math
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jmoe import transforms
 from jmoe.backends import Tactic
 from jmoe.checks import LAYOUTS, check_array, check_choice, check_type
 from jmoe.experts import (
     Experts,
+    Weight,
     check_experts,
     check_weight,
     in_out,
     layout_hint,
     other_layout,
 )
-from jmoe.operands import LayerOperands, MatmulOperands, RouteOperands
+from jmoe.lora import LoRA, check_lora
+from jmoe.operands import LayerOperands, MaskedOperands, MatmulOperands, RouteOperands
+from jmoe.quant import fp8
+from jmoe.quant.format import check_part, group_count
 from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import MAX_TOP_K, Router, Routing, check_expert_count, check_router
 
@@ -39,6 +45,8 @@ def fused_experts(
     experts: Experts,
     *,
     expert_map: Array | None = None,
+    lora: LoRA | None = None,
+    adapter_ids: Array | None = None,
     backend: str | None = None,
     tactic: Tactic | None = None,
     batch_invariant: bool = False,
@@ -46,16 +54,19 @@ def fused_experts(
     """Runs each token of `x` [..., D] through its experts and sums the weighted results.
 
     Args:
-        x: The tokens, in the weights' dtype.
+        x: The tokens, in the dtype of any weights that are not quantised.
         routing: Weights and ids, [..., K]. An id that is negative or too large adds nothing.
         experts: The experts that are held here.
         expert_map: [global E], each global id's index in `experts`, or -1 if it is elsewhere.
+        lora: Adapters for the experts that are held here.
+        adapter_ids: [...], each token's adapter. One that is negative or too large means none.
+            Left out, every token takes adapter 0.
         backend: "pallas", "interpret" or "xla". None takes Pallas where it can.
         tactic: Overrides the tuned or heuristic tactic of the forward pass, or as a pair those of
             both passes. It changes speed, never meaning.
         batch_invariant: Whether a token's bits must not depend on the rest of the batch.
     """
-    operands = layer_operands(x, routing, experts, expert_map)
+    operands = layer_operands(x, routing, experts, expert_map, lora, adapter_ids)
     return transforms.layer(
         operands, backend=backend, tactic=tactic, batch_invariant=batch_invariant
     )
@@ -69,12 +80,16 @@ def fused_moe(
     *,
     mask: Array | None = None,
     expert_map: Array | None = None,
+    lora: LoRA | None = None,
+    adapter_ids: Array | None = None,
     backend: str | None = None,
     tactic: Tactic | None = None,
     batch_invariant: bool = False,
 ) -> Array:
     """`route` and then `fused_experts`, with their options."""
-    operands = layer_operands(x, RouteOperands(logits, router, mask), experts, expert_map)
+    operands = layer_operands(
+        x, RouteOperands(logits, router, mask), experts, expert_map, lora, adapter_ids
+    )
     return transforms.layer(
         operands, backend=backend, tactic=tactic, batch_invariant=batch_invariant
     )
@@ -98,6 +113,32 @@ def grouped_matmul(
     return transforms.matmul(operands, backend=backend, tactic=tactic)
 
 
+def masked_matmul(
+    lhs: Array,
+    rhs: Weight,
+    counts: Array,
+    *,
+    lhs_scales: Array | None = None,
+    layout: str = "in_out",
+    backend: str | None = None,
+    tactic: Tactic | None = None,
+) -> Array:
+    """Multiplies the first `counts[g]` rows of each `lhs[g]` by `rhs[g]`, giving [G, M, out].
+
+    The other rows of the result are unspecified, and those of `lhs` may hold anything.
+
+    Args:
+        lhs: [G, M, in].
+        rhs: [G, in, out], or [G, out, in] with `layout="out_in"`, or a `QuantizedWeight`.
+        counts: [G], clipped to 0..M.
+        lhs_scales: For a float8_e4m3fn `lhs`, what multiplies it: float32 [G, M, ceil(in / 128)],
+            [G, M, 1], [G, M] or one number. The result then has the dtype of a plain `rhs`, or
+            else bfloat16, and `lhs` gets no gradient.
+    """
+    operands = masked_operands(lhs, rhs, counts, lhs_scales, layout)
+    return transforms.matmul(operands, backend=backend, tactic=tactic)
+
+
 def route_operands(logits: Array, router: Router, mask: Array | None = None) -> RouteOperands:
     """Checks the arguments of `route`."""
     check_type("router", router, Router)
@@ -110,7 +151,12 @@ def route_operands(logits: Array, router: Router, mask: Array | None = None) -> 
 
 
 def layer_operands(
-    x: Array, routing: Routing | RouteOperands, experts: Experts, expert_map: Array | None = None
+    x: Array,
+    routing: Routing | RouteOperands,
+    experts: Experts,
+    expert_map: Array | None = None,
+    lora: LoRA | None = None,
+    adapter_ids: Array | None = None,
 ) -> LayerOperands:
     """Checks the arguments of `fused_experts` or `fused_moe`."""
     check_type("experts", experts, Experts)
@@ -133,7 +179,13 @@ def layer_operands(
         routing = route_operands(routing.logits, routing.router, routing.mask)
     else:
         routing = _checked_routing(routing, x)
-    return LayerOperands(x, experts, routing, expert_map)
+    if lora is not None:
+        check_lora(lora, experts)
+    if adapter_ids is not None:
+        if lora is None:
+            raise ValueError("adapter_ids came without lora. Pass both, or neither.")
+        check_array("adapter_ids", adapter_ids, "integer", x.shape[:-1])
+    return LayerOperands(x, experts, routing, expert_map, lora=lora, adapter_ids=adapter_ids)
 
 
 def matmul_operands(
@@ -149,14 +201,59 @@ def matmul_operands(
         raise TypeError(f'grouped_matmul takes a plain rhs, got "{rhs.format}". Dequantise it.')
     check_weight("rhs", rhs, "lhs", lhs)
     check_array("group_sizes", groups, "integer", rhs.shape[:1])
-    inputs, outputs = in_out(rhs, layout)
-    if inputs != lhs.shape[1]:
-        hint = f" {layout_hint(other_layout(layout))}" if outputs == lhs.shape[1] else ""
-        raise ValueError(
-            f'rhs has shape {rhs.shape}, which with layout="{layout}" takes {inputs} inputs, '
-            f"but lhs has {lhs.shape[1]}.{hint}"
-        )
+    _check_inputs(lhs.shape[1], rhs, layout)
     return MatmulOperands(lhs, rhs, groups, layout=layout, cumulative=cumulative)
+
+
+def masked_operands(
+    lhs: Array, rhs: Weight, counts: Array, lhs_scales: Array | None, layout: str
+) -> MaskedOperands:
+    """Checks the arguments of `masked_matmul`."""
+    check_choice("layout", layout, LAYOUTS)
+    check_array("lhs", lhs)
+    check_array("rhs", rhs.values if isinstance(rhs, QuantizedWeight) else rhs)
+    if lhs.ndim != 3:
+        raise ValueError(f"lhs must have shape [groups, rows, in], got {lhs.shape}.")
+    _check_rows(lhs.shape[0] * lhs.shape[1])
+    if lhs_scales is not None or jnp.dtype(lhs.dtype).name == fp8.E4M3:
+        lhs_scales = _checked_lhs_scales(lhs, lhs_scales)
+        lhs = lax.stop_gradient(lhs)
+    operands = MaskedOperands(lhs, rhs, counts, lhs_scales, layout)
+    check_weight("rhs", rhs, "lhs", jax.ShapeDtypeStruct(lhs.shape, operands.dtype))
+    if rhs.shape[0] != lhs.shape[0]:
+        raise ValueError(f"lhs has {lhs.shape[0]} groups, but rhs has {rhs.shape[0]} matrices.")
+    check_array("counts", counts, "integer", lhs.shape[:1])
+    _check_inputs(lhs.shape[2], rhs, layout)
+    return operands
+
+
+def _checked_lhs_scales(lhs: Array, scales: Array | None) -> Array:
+    """As [G, M, 1] or [G, M, blocks]."""
+    if jnp.dtype(lhs.dtype).name != fp8.E4M3:
+        raise TypeError(f"lhs_scales belong to a {fp8.E4M3} lhs, got {lhs.dtype}. Leave them out.")
+    rows, blocks = lhs.shape[:2], group_count(lhs.shape[2], fp8.BLOCK)
+    if scales is not None:
+        check_array("lhs_scales", scales)
+    check_part(
+        "fp8", "lhs_scales", scales, ["float32"], [(*rows, blocks), (*rows, 1), rows, (), (1,)]
+    )
+    assert scales is not None
+    if scales.ndim < 2:
+        return jnp.broadcast_to(scales, (*rows, 1))
+    return scales if scales.ndim == 3 else scales.reshape(*rows, 1)
+
+
+def _check_inputs(width: int, rhs: Weight, layout: str) -> None:
+    inputs, outputs = in_out(rhs, layout)
+    if inputs == width:
+        return
+    rule, hint = f'with layout="{layout}"', f" {layout_hint(other_layout(layout))}"
+    if isinstance(rhs, QuantizedWeight):
+        rule, hint = "is stored [G, out, in] and", ""
+    raise ValueError(
+        f"rhs has shape {rhs.shape}, which {rule} takes {inputs} inputs, but lhs has {width}."
+        + (hint if outputs == width else "")
+    )
 
 
 def _checked_routing(routing: Routing, x: Array) -> Routing:

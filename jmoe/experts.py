@@ -112,7 +112,7 @@ def layout_hint(layout: str) -> str:
     return f'These weights fit layout="{layout}", as {owner}.'
 
 
-def check_weight(name: str, weight: Weight, x_name: str, x: Array) -> None:
+def check_weight(name: str, weight: Weight, x_name: str, x: Array | jax.ShapeDtypeStruct) -> None:
     if isinstance(weight, QuantizedWeight):
         check_quantized(name, weight)
         check_dtype(x_name, x)

@@ -14,9 +14,12 @@ from jax import Array
 
 from jmoe import activations, device
 from jmoe.checks import static
-from jmoe.experts import Experts, in_out, scheme_of, w1_arrays
+from jmoe.experts import Experts, Weight, in_out, layout_of, scheme_of, w1_arrays
 from jmoe.lora import LoRA, adapter_count, rank_of
 from jmoe.problem import Problem
+from jmoe.quant import fp8
+from jmoe.quant.format import Scheme
+from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import Router, Routing
 
 
@@ -94,7 +97,52 @@ class MatmulOperands:
         )
 
 
-Operands = LayerOperands | MatmulOperands
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MaskedOperands:
+    """Counts are clipped to 0..M. Rows past them are unspecified, but zero in a gradient."""
+
+    lhs: Array  # [G, M, in], in e4m3 if there are `lhs_scales`.
+    rhs: Weight  # [G, in, out] or [G, out, in]
+    counts: Array  # [G], of any integer dtype.
+    lhs_scales: Array | None = None  # float32 [G, M, 1] or [G, M, ceil(in / 128)]
+    layout: str = static(default="in_out")
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The result's."""
+        if self.lhs_scales is None:
+            return jnp.dtype(self.lhs.dtype)
+        return jnp.dtype(jnp.bfloat16 if isinstance(self.rhs, QuantizedWeight) else self.rhs.dtype)
+
+    @property
+    def lhs_scheme(self) -> Scheme | None:
+        if self.lhs_scales is None:
+            return None
+        blocks = self.lhs_scales.shape[2] > 1
+        return Scheme("fp8_block", group=fp8.BLOCK) if blocks else Scheme("fp8_channel")
+
+    def problem(self, batch_invariant: bool = False) -> Problem:
+        count, rows, _ = self.lhs.shape
+        inputs, outputs = in_out(self.rhs, self.layout)
+        return Problem(
+            device=device.current(),
+            op="masked",
+            tokens=rows,
+            model=inputs,
+            hidden=outputs,
+            experts=count,
+            global_experts=count,
+            top_k=count,
+            dtype=self.dtype.name,
+            layout=layout_of(self.rhs, self.layout),
+            batch_invariant=batch_invariant,
+            w1_format=scheme_of(self.rhs),
+            x_format=self.lhs_scheme,
+        )
+
+
+Operands = LayerOperands | MatmulOperands | MaskedOperands
 
 
 class Saved(NamedTuple):
@@ -104,6 +152,7 @@ class Saved(NamedTuple):
     routing: Any  # A pytree of small arrays: the routing and the backend's plan.
 
 
-# Keyed by "x", "w1" (a pair for a pair), "w2", "bias1", "bias2", and "weights" for a `Routing` or
-# "logits" for `RouteOperands`; for a matmul by "lhs" and "rhs". Each has its array's dtype.
+# Keyed by "x", "w1" (a pair for a pair), "w2", "bias1", "bias2", the fields of `LoRA`, and
+# "weights" for a `Routing` or "logits" for `RouteOperands`; for a matmul by "lhs" and "rhs". Each
+# has its array's dtype. A quantised array has none.
 Gradients = dict[str, Any]

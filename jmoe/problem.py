@@ -10,10 +10,14 @@ from jmoe.quant.format import Scheme
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:
-    """A layer of experts, or a grouped matmul [tokens, model] x [experts, model, hidden]."""
+    """A layer of experts, or a grouped matmul [tokens, model] x [experts, model, hidden].
+
+    A masked matmul is [experts, tokens, model] x [experts, model, hidden], and its `top_k` is the
+    number of experts, so that `rows` counts its padding too.
+    """
 
     device: Device
-    op: Literal["experts", "matmul"]
+    op: Literal["experts", "matmul", "masked"]
     direction: Literal["forward", "backward"] = "forward"
     tokens: int
     model: int
@@ -31,6 +35,7 @@ class Problem:
     batch_invariant: bool = False
     w1_format: Scheme | None = None  # None for a plain array. A matmul's rhs counts as w1.
     w2_format: Scheme | None = None
+    x_format: Scheme | None = None  # Of a masked matmul's fp8 lhs. `dtype` is then the result's.
     adapters: int = 0
     rank1: int = 0  # Of the adapters of each projection. A (gate, up) pair's ranks are added.
     rank2: int = 0

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jmoe.activations import SwiGLU
 from jmoe.experts import Experts
+from jmoe.lora import LoRA
 from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import Router, Routing
 
@@ -48,6 +49,8 @@ def fused_experts(
     experts: Experts,
     *,
     expert_map: ArrayLike | None = None,
+    lora: LoRA | None = None,
+    adapter_ids: ArrayLike | None = None,
     preactivation_dtype: DTypeLike = jnp.float32,
 ) -> Array:
     """What `jmoe.fused_experts` computes, in float32 whatever the operands' dtype.
@@ -55,10 +58,63 @@ def fused_experts(
     `preactivation_dtype` rounds the activation's input, as saving it for the backward pass does.
     Rounding can carry a value across a clamp, so give x's dtype to check a clamped gradient.
     """
-    x = jnp.asarray(x, jnp.float32)[..., None, :]
-    weights = jnp.asarray(routing[0], jnp.float32)[..., None]
-    count = experts.w2.shape[0]
-    ids = _local_ids(routing[1], expert_map)[..., None]
+    x, weights = jnp.asarray(x, jnp.float32), jnp.asarray(routing[0], jnp.float32)
+    ids = _local_ids(routing[1], expert_map)
+    w1, w2 = _matrices(experts.w1, experts), _matrices(experts.w2, experts)
+    if lora is None or not jax.tree.leaves(lora):
+        return _layer(x, weights, ids, w1, w2, experts, preactivation_dtype)
+
+    # Each adapter is merged into the weights in turn. One more, of zeros, serves the other tokens.
+    count = len(jax.tree.leaves(lora)[0])
+    slots = jnp.asarray(0 if adapter_ids is None else adapter_ids, jnp.float32)[..., None]
+    slots = jnp.where((slots >= 0) & (slots < count), slots, count)
+    padding = [(0, 1), (0, 0), (0, 0), (0, 0)]
+    padded = jax.tree.map(lambda array: jnp.pad(jnp.asarray(array, jnp.float32), padding), lora)
+
+    def add_adapter(total: Array, indexed: tuple[Array, LoRA]) -> tuple[Array, None]:
+        slot, one = indexed
+        merged = w1 + _update(one.a1, one.b1, experts.gate), w2 + _update(one.a2, one.b2, None)
+        chosen = jnp.where(slots == slot, ids, -1)
+        return total + _layer(x, weights, chosen, *merged, experts, preactivation_dtype), None
+
+    return jax.lax.scan(add_adapter, jnp.zeros_like(x), (jnp.arange(count + 1), padded))[0]
+
+
+def fused_moe(
+    x: ArrayLike,
+    logits: ArrayLike,
+    experts: Experts,
+    router: Router,
+    *,
+    mask: ArrayLike | None = None,
+    expert_map: ArrayLike | None = None,
+    lora: LoRA | None = None,
+    adapter_ids: ArrayLike | None = None,
+    preactivation_dtype: DTypeLike = jnp.float32,
+) -> Array:
+    """What `jmoe.fused_moe` computes, in float32 whatever the operands' dtype."""
+    routing = route(logits, router, mask=mask)
+    return fused_experts(
+        x,
+        routing,
+        experts,
+        expert_map=expert_map,
+        lora=lora,
+        adapter_ids=adapter_ids,
+        preactivation_dtype=preactivation_dtype,
+    )
+
+
+def _layer(
+    x: Array,
+    weights: Array,
+    ids: Array,
+    w1: Array,
+    w2: Array,
+    experts: Experts,
+    preactivation_dtype: DTypeLike,
+) -> Array:
+    x, weights, ids = x[..., None, :], weights[..., None], ids[..., None]
 
     @jax.checkpoint
     def add_expert(total: Array, indexed: tuple[Array, tuple]) -> tuple[Array, None]:
@@ -75,30 +131,8 @@ def fused_experts(
             y = y * weight
         return total + jnp.where(hit, y, 0).sum(-2), None
 
-    arrays = (
-        _matrices(experts.w1, experts),
-        experts.bias1,
-        _matrices(experts.w2, experts),
-        experts.bias2,
-    )
-    return jax.lax.scan(add_expert, jnp.zeros_like(x[..., 0, :]), (jnp.arange(count), arrays))[0]
-
-
-def fused_moe(
-    x: ArrayLike,
-    logits: ArrayLike,
-    experts: Experts,
-    router: Router,
-    *,
-    mask: ArrayLike | None = None,
-    expert_map: ArrayLike | None = None,
-    preactivation_dtype: DTypeLike = jnp.float32,
-) -> Array:
-    """What `jmoe.fused_moe` computes, in float32 whatever the operands' dtype."""
-    routing = route(logits, router, mask=mask)
-    return fused_experts(
-        x, routing, experts, expert_map=expert_map, preactivation_dtype=preactivation_dtype
-    )
+    arrays = w1, experts.bias1, w2, experts.bias2
+    return jax.lax.scan(add_expert, jnp.zeros_like(x[..., 0, :]), (jnp.arange(len(w2)), arrays))[0]
 
 
 def _log_sqrtsoftplus(logits: Array) -> Array:
@@ -161,6 +195,21 @@ def _matrices(weight: Any, experts: Experts) -> Array:
     if isinstance(weight, QuantizedWeight):
         return jax.lax.stop_gradient(_dequantized(weight)).mT
     return jnp.asarray(weight if experts.layout == "in_out" else weight.mT)
+
+
+def _update(a: Any, b: Any, gate: str | None) -> Array | float:
+    """What one adapter adds to a weight: [E or 1, in, out]."""
+    if a is None:
+        return 0.0
+    if not isinstance(a, tuple) and not isinstance(b, tuple):
+        return jnp.matmul(b, a, precision="highest").mT
+    width = b[0].shape[1] if isinstance(b, tuple) else b.shape[1] // 2
+    order = np.arange(2 * width).reshape(2, width, order="F" if gate == "interleaved" else "C")
+    outputs = order[::-1] if gate == "last" else order  # The gate's, then the up half's.
+    a_pair = a if isinstance(a, tuple) else (a, a)
+    b_pair = b if isinstance(b, tuple) else (b[:, outputs[0]], b[:, outputs[1]])
+    halves = jnp.broadcast_arrays(*map(_update, a_pair, b_pair, (None, None)))
+    return jnp.concatenate(halves, axis=2)[:, :, np.argsort(outputs.ravel())]
 
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)

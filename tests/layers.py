@@ -1,5 +1,6 @@
 """Seeded layers whose outputs are near 1, and their comparison with the oracle."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import jmoe
 
 # The accuracy contract. Gradients get twice as much.
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}
+FP8_TOLERANCE = 6e-2
 
 
 class Case(NamedTuple):
@@ -25,6 +27,8 @@ class Case(NamedTuple):
     routing: jmoe.Routing | None = None
     mask: Any = None
     expert_map: Any = None
+    lora: jmoe.LoRA | None = None
+    adapter_ids: Any = None
 
     def routed(self, ids, weights=None):
         ids = np.asarray(ids, getattr(ids, "dtype", np.int32))
@@ -32,8 +36,14 @@ class Case(NamedTuple):
             weights = np.random.default_rng(1).uniform(0.3, 1, ids.shape)
         return self._replace(routing=jmoe.Routing(np.asarray(weights, np.float32), ids))
 
+    def quantized(self, format, **options):
+        return self._replace(experts=jax.device_get(self.experts.quantize(format, **options)))
+
+    def with_weights(self, **fields):
+        return self._replace(experts=dataclasses.replace(self.experts, **fields))
+
     def take(self, tokens):
-        per_token = "x", "logits", "cotangent", "routing", "mask"
+        per_token = "x", "logits", "cotangent", "routing", "mask", "adapter_ids"
         return self._replace(
             **{name: jax.tree.map(lambda a: a[tokens], getattr(self, name)) for name in per_token}
         )
@@ -84,6 +94,8 @@ def make_case(
 
 
 def call(case, module=jmoe, **options):
+    if case.lora is not None:
+        options |= {"lora": case.lora, "adapter_ids": case.adapter_ids}
     if case.routing is not None:
         return module.fused_experts(
             case.x, case.routing, case.experts, expert_map=case.expert_map, **options
@@ -92,17 +104,34 @@ def call(case, module=jmoe, **options):
     return module.fused_moe(case.x, case.logits, case.experts, case.router, **options)
 
 
+def quantized_weights(case):
+    """Those of w1 and w2 that are quantised, by name."""
+    weights = {"w1": case.experts.w1, "w2": case.experts.w2}
+    return {name: w for name, w in weights.items() if _scheme(w)}
+
+
+def _scheme(weight):
+    return getattr(weight[0] if isinstance(weight, tuple) else weight, "scheme", None)
+
+
+def tolerance_of(case):
+    fp8 = any(_scheme(weight).fp8 for weight in quantized_weights(case).values())
+    return FP8_TOLERANCE if fp8 else TOLERANCE[case.x.dtype.name]
+
+
 def inputs_of(case):
     """Every array that has a gradient."""
     choice = {"logits": case.logits} if case.routing is None else {"weights": case.routing.weights}
-    return {"x": case.x, "experts": case.experts, **choice}
+    plain = case.with_weights(**dict.fromkeys(quantized_weights(case))).experts
+    adapters = {} if case.lora is None else {"lora": case.lora}
+    return {"x": case.x, "experts": plain, **choice, **adapters}
 
 
 def with_inputs(case, inputs):
     inputs = dict(inputs)
     if "weights" in inputs:
         inputs["routing"] = jmoe.Routing(inputs.pop("weights"), case.routing.ids)
-    return case._replace(**inputs)
+    return case._replace(**inputs).with_weights(**quantized_weights(case))
 
 
 def pull_back(function, case):
@@ -173,13 +202,13 @@ def assert_zero(tree):
 
 def assert_forward(y, case):
     assert y.dtype == case.x.dtype
-    assert_close(y, oracle(case), TOLERANCE[y.dtype.name])
+    assert_close(y, oracle(case), tolerance_of(case))
 
 
 def assert_trained(results, case):
     """Holds what `train` gave to the contract, against the oracle on `case`."""
     gradients, expected = dict(results), oracle_train(case)
-    y, tolerance = gradients.pop("y"), TOLERANCE[case.x.dtype.name]
+    y, tolerance = gradients.pop("y"), tolerance_of(case)
     assert y.dtype == case.x.dtype
     assert_close(y, expected.pop("y"), tolerance)
     assert_close(gradients, expected, 2 * tolerance)

@@ -59,6 +59,7 @@ def test_the_oracle_and_the_backends_share_no_maths():
     assert {name for name in used if name.startswith("jmoe")} == {
         "jmoe.activations.SwiGLU",
         "jmoe.experts.Experts",
+        "jmoe.lora.LoRA",
         "jmoe.quant.weight.QuantizedWeight",
         "jmoe.routing.Router",
         "jmoe.routing.Routing",

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -69,6 +70,11 @@ class TorchRunner:
         generator = torch.Generator(self.device).manual_seed(seed)  # The user's is left alone.
         values = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype.name), device=self.device)
         return values.normal_(0, deviation, generator=generator)
+
+    def repeat(self, values: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+        size = math.prod(shape)
+        filled = self.upload(values.view(np.uint8)).repeat(-(-size // values.size))
+        return filled.view(getattr(torch, values.dtype.name))[:size].view(shape)
 
     def row_norms(self, array: Tensor, minus: Tensor | None = None) -> np.ndarray:
         rows = (array if minus is None else array - minus).reshape(len(array), -1)

@@ -8,7 +8,7 @@ from jax import Array
 
 from jmoe import device
 from jmoe.device import Device
-from jmoe.operands import Gradients, LayerOperands, Operands, RouteOperands, Saved
+from jmoe.operands import Gradients, LayerOperands, MatmulOperands, Operands, RouteOperands, Saved
 from jmoe.pallas import backward, elementwise, forward, heuristic, route
 from jmoe.pallas import tactic as tactics
 from jmoe.pallas.gradient_epilogue import with_gradient
@@ -44,6 +44,8 @@ class PallasBackend:
             return reason
         if scheme := problem.w1_format or problem.w2_format:
             return f"the kernels take plain weights, not {scheme.format}"
+        if problem.op == "masked":
+            return "there is no kernel for masked_matmul"
         if problem.adapters:
             return "there are no kernels for LoRA adapters"
         if problem.dtype not in ("bfloat16", "float16"):
@@ -72,6 +74,7 @@ class PallasBackend:
         target = self.target(problem.device)
         if isinstance(operands, LayerOperands):
             return forward.layer(operands, problem, tactic, target, keep)
+        assert isinstance(operands, MatmulOperands)
         return forward.matmul(operands, tactic, target), None
 
     def backward(
@@ -87,6 +90,7 @@ class PallasBackend:
         if isinstance(operands, LayerOperands):
             assert saved is not None
             return backward.layer(operands, saved, cotangent, problem, tactic, target, wanted)
+        assert isinstance(operands, MatmulOperands)
         return backward.matmul(operands, cotangent, tactic, target, wanted)
 
 

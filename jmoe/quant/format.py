@@ -106,12 +106,19 @@ def group_count(length: int, group: int) -> int:
 
 
 def largest(array: Array, group: int, axis: int = -1) -> Array:
-    """The largest magnitude in each run of `group` along `axis`. The last run may be short."""
-    runs = jnp.moveaxis(jnp.abs(array), axis, -1)
+    """The largest float32 magnitude in each run of `group` along `axis`. The last may be short."""
+    # As integers, magnitudes keep their order and NaN comes last. XLA's float maximum may drop it.
+    runs = jnp.moveaxis(lax.bitcast_convert_type(jnp.abs(array), jnp.int32), axis, -1)
     *others, length = runs.shape
     count, group = group_count(length, group), group or length
     runs = jnp.pad(runs, [(0, 0)] * len(others) + [(0, count * group - length)])
-    return jnp.moveaxis(runs.reshape(*others, count, group).max(axis=-1), -1, axis)
+    found = jnp.moveaxis(runs.reshape(*others, count, group).max(axis=-1), -1, axis)
+    return lax.bitcast_convert_type(found, jnp.float32)
+
+
+def largest_overall(array: Array, halves: bool) -> Array:
+    """The largest magnitude in a matrix, [], or in each half of its rows, [2]."""
+    return largest(array.reshape((2, -1) if halves else -1), 0)[..., 0]
 
 
 def spread(scales: Array, group: int, length: int, axis: int = -1) -> Array:

@@ -14,6 +14,7 @@ from jmoe.quant.format import (
     divide,
     group_count,
     largest,
+    largest_overall,
     narrow,
     pack_nibbles,
     spread,
@@ -91,7 +92,7 @@ class Nvfp4(_Fp4):
     def encode(self, matrix: Array, scheme: Scheme) -> Parts:
         outputs, inputs = matrix.shape
         wanted = largest(matrix, self.group) / LARGEST
-        global_scale = wanted.reshape((2, -1) if scheme.halves else -1).max(axis=-1) / fp8.LARGEST
+        global_scale = largest_overall(wanted, scheme.halves) / fp8.LARGEST
         outer = by_output(global_scale, outputs)
         scales = narrow(divide(wanted, outer), fp8.E4M3)
         steps = spread(scales.astype(jnp.float32) * outer, self.group, inputs)

@@ -13,6 +13,7 @@ from jmoe.quant.format import (
     divide,
     group_count,
     largest,
+    largest_overall,
     narrow,
     spread,
     whole_halves,
@@ -83,7 +84,7 @@ class Fp8Tensor(_Fp8):
         return Scheme(self.name, halves=halves)
 
     def _largest(self, matrix: Array, scheme: Scheme) -> Array:
-        return jnp.abs(matrix).reshape((2, -1) if scheme.halves else -1).max(axis=-1)
+        return largest_overall(matrix, scheme.halves)
 
 
 class Fp8Channel(_Fp8):
@@ -101,7 +102,7 @@ class Fp8Channel(_Fp8):
         return Scheme(self.name)
 
     def _largest(self, matrix: Array, scheme: Scheme) -> Array:
-        return jnp.abs(matrix).max(axis=-1)
+        return largest(matrix, 0)[:, 0]
 
 
 class Fp8Block(_Fp8):

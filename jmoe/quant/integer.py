@@ -66,10 +66,10 @@ class Integer:
         self, shape: tuple[int, int], dtype: DTypeLike, group: int | None, halves: bool
     ) -> Scheme:
         inputs = shape[1]
-        if group not in (None, inputs, *GROUPS):
+        if group is not None and group < inputs and group not in GROUPS:
             raise ValueError(
-                f'For "{self.name}", group must be one of {GROUPS}, or {inputs} for all the '
-                f"inputs, got {group}."
+                f'For "{self.name}", group must be one of {GROUPS}, or at least {inputs} for '
+                f"all the inputs, got {group}."
             )
         group = group or self.default_group
         if 0 < group < inputs:

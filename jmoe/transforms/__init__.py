@@ -22,7 +22,7 @@ from jax import Array
 
 from jmoe.backends import Tactic
 from jmoe.experts import in_out
-from jmoe.operands import LayerOperands, MatmulOperands, RouteOperands
+from jmoe.operands import LayerOperands, MaskedOperands, MatmulOperands, RouteOperands
 from jmoe.routing import Routing
 from jmoe.transforms import batching, gradient, sharding
 from jmoe.transforms.passes import Options
@@ -41,7 +41,9 @@ def layer(
     return call(Options.capture(backend, tactic, batch_invariant), operands)
 
 
-def matmul(operands: MatmulOperands, *, backend: str | None, tactic: Tactic | None) -> Array:
+def matmul(
+    operands: MatmulOperands | MaskedOperands, *, backend: str | None, tactic: Tactic | None
+) -> Array:
     return call(Options.capture(backend, tactic), operands)
 
 
@@ -74,6 +76,9 @@ def _empty_result(operands: AnyOperands) -> Any:
             return jnp.zeros_like(x)
         case MatmulOperands(lhs=lhs) if not lhs.size:
             return jnp.zeros_like(lhs, shape=(0, in_out(operands.rhs, operands.layout)[1]))
+        case MaskedOperands(lhs=lhs) if not lhs.size:
+            outputs = in_out(operands.rhs, operands.layout)[1]
+            return jnp.zeros_like(lhs, operands.dtype, (len(lhs), 0, outputs))
         case RouteOperands(logits=logits) if not logits.size:
             shape = (*logits.shape[:-1], operands.router.top_k)
             return Routing(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))

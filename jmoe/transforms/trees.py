@@ -11,8 +11,12 @@ from jmoe.operands import LayerOperands, Operands, RouteOperands
 AnyOperands = Operands | RouteOperands
 
 # These start with the token axes. A matmul has none: its rows cannot be split freely.
-PER_TOKEN = frozenset({"x", "logits", "mask", "weights", "ids", "result", "cotangent"})
-DIFFERENTIABLE = frozenset({"x", "logits", "weights", "w1", "w2", "bias1", "bias2", "lhs", "rhs"})
+PER_TOKEN = frozenset(
+    {"x", "logits", "mask", "weights", "ids", "adapter_ids", "result", "cotangent"}
+)
+DIFFERENTIABLE = frozenset(
+    {"x", "logits", "weights", "w1", "w2", "bias1", "bias2", "a1", "b1", "a2", "b2", "lhs", "rhs"}
+)
 # What a backend keeps for its backward pass, in a form that only it knows.
 SAVED = "saved"
 

@@ -21,7 +21,7 @@ def key_of(problem: Problem, backend: str) -> dict[str, Any]:
     key = {"device": None, "backend": backend, **vars(bucketed(problem))}
     key["device"] = problem.device.kind
     key["activation"] = problem.activation and problem.activation.name
-    for name in ("w1_format", "w2_format"):
+    for name in ("w1_format", "w2_format", "x_format"):
         key[name] = key[name] and str(key[name])
     return {name: value for name, value in key.items() if value}
 

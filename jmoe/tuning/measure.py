@@ -14,6 +14,7 @@ from jmoe.tuning.runner import Buffer, Case, Executable, Runner, Timer
 
 # Each of two results may be as far from the oracle as the accuracy contract allows.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 2e-5}
+_FP8_TOLERANCE = 6e-2  # The order of a sum can tip an activation to its other neighbour.
 _SAMPLE_SECONDS = 2e-3
 LEAST_NOISE = 0.01  # What differs between runs, such as addresses, does not show within one.
 
@@ -71,7 +72,9 @@ def _checked_timers(
     checked, decoy, *_ = cases[0]
     expected = baseline.run(checked)
     scales = [_row_scales(runner, array) for array in expected]
-    tolerance = _TOLERANCES[problem.dtype] * (2 if problem.direction == "backward" else 1)
+    fp8 = problem.w2_format is not None and problem.w2_format.fp8
+    tolerance = _FP8_TOLERANCE if fp8 else _TOLERANCES[problem.dtype]
+    tolerance *= 2 if problem.direction == "backward" else 1
     timers = {first: [baseline.timer(calls) for calls in cases]}
     for tactic, executable in others:
         with skipping(tactic, skipped):

@@ -49,6 +49,9 @@ class Runner(Protocol):
 
     def normal(self, spec: jax.ShapeDtypeStruct, deviation: float, seed: int) -> Buffer: ...
 
+    def repeat(self, values: np.ndarray, shape: tuple[int, ...]) -> Buffer:
+        """An array that is filled with `values` over and over, in their dtype."""
+
     def row_norms(self, array: Buffer, minus: Buffer | None = None) -> np.ndarray:
         """The L2 norm of each slice along the first axis."""
 
@@ -113,7 +116,10 @@ class JaxRunner:
         # Repeating a prime number of values is quicker than JAX's generator, to compile and to
         # run, and still gives every row different ones.
         values = np.random.default_rng(seed).normal(0, deviation, min(spec.size, 65537))
-        return _repeat(values.astype(spec.dtype), spec.shape)
+        return self.repeat(values.astype(spec.dtype), spec.shape)
+
+    def repeat(self, values: np.ndarray, shape: tuple[int, ...]) -> Buffer:
+        return _repeat(values, shape)
 
     def row_norms(self, array: Buffer, minus: Buffer | None = None) -> np.ndarray:
         return np.asarray(_row_norms(array, minus))

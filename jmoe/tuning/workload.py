@@ -11,10 +11,14 @@ from jax import Array
 
 from jmoe import device
 from jmoe.backends import Backend, Tactic
-from jmoe.experts import Experts, weight_shape
-from jmoe.operands import LayerOperands, MatmulOperands, Operands
+from jmoe.experts import Experts, Weight
+from jmoe.lora import LoRA
+from jmoe.operands import LayerOperands, MaskedOperands, MatmulOperands, Operands
 from jmoe.problem import Problem
+from jmoe.quant.format import Scheme
+from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import Routing
+from jmoe.tuning import sources
 from jmoe.tuning.runner import Case, Runner, Specs
 
 # Weights are copied until they fill this much, ten times Hopper's L2, and the copies take turns.
@@ -32,24 +36,33 @@ def call(problem: Problem, backend: Backend, tactic: Tactic, case: dict[str, Arr
             return [backend.forward(operands, problem, tactic)[0]]
         forward = dataclasses.replace(problem, direction="forward")
         _, saved = backend.forward(operands, forward, backend.candidates(forward)[0], keep=True)
-        wanted = {"lhs", "rhs"}
-        if problem.op == "experts":
-            wanted = {"x", "w1", "w2", "weights"} | case.keys() & {"bias1", "bias2"}
         gradients = backend.backward(
-            operands, saved, case["cotangent"], problem, tactic, frozenset(wanted)
+            operands, saved, case["cotangent"], problem, tactic, _wanted(problem, case)
         )
     return jax.tree.leaves(gradients)
 
 
+def _wanted(problem: Problem, case: dict[str, Array]) -> frozenset[str]:
+    """Every gradient that there is, but that adapters are trained on frozen experts."""
+    if problem.op != "experts":
+        operands = {"lhs": problem.x_format, "rhs": problem.w1_format}
+        return frozenset(name for name, scheme in operands.items() if scheme is None)
+    trained = {"a1", "b1", "a2", "b2"} if problem.adapters else {"w1", "w2", "bias1", "bias2"}
+    return frozenset({"x", "weights"} | case.keys() & trained)
+
+
 def _operands(problem: Problem, case: dict[str, Array]) -> Operands:
-    live = case["live_tokens"]
+    live = case.get("live_tokens")
     if problem.op == "matmul":
         return MatmulOperands(case["x"], case["w1"], case["groups"], live, layout=problem.layout)
+    w1 = _weight(case, "w1", problem.w1_format)
+    if problem.op == "masked":
+        return MaskedOperands(case["x"], w1, case["groups"], case.get("x_scales"), problem.layout)
     assert problem.activation is not None
     pair = problem.gate == "pair"
     experts = Experts(
-        (case["w1"], case["w1_up"]) if pair else case["w1"],
-        case["w2"],
+        (w1, _weight(case, "w1_up", problem.w1_format)) if pair else w1,
+        _weight(case, "w2", problem.w2_format),
         bias1=case.get("bias1"),
         bias2=case.get("bias2"),
         activation=problem.activation.spec,
@@ -58,13 +71,25 @@ def _operands(problem: Problem, case: dict[str, Array]) -> Operands:
         weight_on_input=problem.weight_on_input,
     )
     routing = Routing(case["weights"], case["ids"])
-    return LayerOperands(case["x"], experts, routing, case.get("expert_map"), live)
+    lora = LoRA(*map(case.get, ("a1", "b1", "a2", "b2"))) if problem.adapters else None
+    return LayerOperands(
+        case["x"], experts, routing, case.get("expert_map"), live, lora, case.get("adapter_ids")
+    )
+
+
+def _weight(case: dict[str, Array], name: str, scheme: Scheme | None) -> Weight:
+    if scheme is None:
+        return case[name]
+    prefix = f"{name}."
+    arrays = {key.removeprefix(prefix): case[key] for key in case if key.startswith(prefix)}
+    halves = scheme.halves if scheme.format == "fp8_block" else None
+    return QuantizedWeight(scheme.format, halves=halves, **arrays)
 
 
 def specs(problem: Problem) -> Specs:
-    normals = _parameters(problem) | _activations(problem)
+    drawn = sources.parameters(problem) | sources.activations(problem)
     index = _index(problem, live=1, number=0)
-    return {name: spec for name, (spec, _) in normals.items()} | {
+    return {name: source.spec for name, source in drawn.items()} | {
         name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in index.items()
     }
 
@@ -83,13 +108,13 @@ def scratch(problem: Problem, runner: Runner, live_counts: tuple[int, ...]) -> l
     """For each live token count, `case_count` calls that differ in their tokens and routing."""
     seeds, count = itertools.count(), case_count(problem)
 
-    def draw(normals: _Normals, times: int) -> Iterator[Case]:
+    def draw(drawn: sources.Sources, times: int) -> Iterator[Case]:
         for _ in range(times):
-            yield {name: runner.normal(*normal, next(seeds)) for name, normal in normals.items()}
+            yield {name: source.draw(runner, next(seeds)) for name, source in drawn.items()}
 
     copies = min(count, _MAX_COPIES, math.ceil(_COLD_BYTES / _parameter_bytes(problem)))
-    parameters = itertools.cycle(draw(_parameters(problem), copies))
-    shared = [next(parameters) | tokens for tokens in draw(_activations(problem), count)]
+    parameters = itertools.cycle(draw(sources.parameters(problem), copies))
+    shared = [next(parameters) | tokens for tokens in draw(sources.activations(problem), count)]
     return [
         [
             case | {name: runner.upload(v) for name, v in _index(problem, live, number).items()}
@@ -99,46 +124,9 @@ def scratch(problem: Problem, runner: Runner, live_counts: tuple[int, ...]) -> l
     ]
 
 
-_Normals = dict[str, tuple[jax.ShapeDtypeStruct, float]]  # With each one's standard deviation.
-
-
-def _parameters(problem: Problem) -> _Normals:
-    """Scaled so that outputs are near 1, which suits float16 and draws a real model's power."""
-
-    def weight(inputs: int, outputs: int) -> tuple[jax.ShapeDtypeStruct, float]:
-        shape = weight_shape(problem.experts, inputs, outputs, problem.layout)
-        return jax.ShapeDtypeStruct(shape, problem.dtype), inputs**-0.5
-
-    def bias(outputs: int) -> tuple[jax.ShapeDtypeStruct, float]:
-        return jax.ShapeDtypeStruct((problem.experts, outputs), problem.dtype), 0.1
-
-    model, hidden = problem.model, problem.hidden
-    outputs = hidden * (2 if problem.gate else 1)
-    if problem.gate == "pair":
-        normals = {"w1": weight(model, hidden), "w1_up": weight(model, hidden)}
-    else:
-        normals = {"w1": weight(model, outputs)}
-    if problem.op == "experts":
-        normals["w2"] = weight(hidden, model)
-    if problem.bias1:
-        normals["bias1"] = bias(outputs)
-    if problem.bias2:
-        normals["bias2"] = bias(model)
-    return normals
-
-
 def _parameter_bytes(problem: Problem) -> int:
-    return sum(spec.size * spec.dtype.itemsize for spec, _ in _parameters(problem).values())
-
-
-def _activations(problem: Problem) -> _Normals:
-    widths = {"x": problem.model}
-    if problem.direction == "backward":
-        widths["cotangent"] = problem.model if problem.op == "experts" else problem.hidden
-    return {
-        name: (jax.ShapeDtypeStruct((problem.tokens, width), problem.dtype), 1.0)
-        for name, width in widths.items()
-    }
+    specs = (source.spec for source in sources.parameters(problem).values())
+    return sum(spec.size * spec.dtype.itemsize for spec in specs)
 
 
 def _index(problem: Problem, live: int, number: int) -> dict[str, np.ndarray]:
@@ -149,6 +137,10 @@ def _index(problem: Problem, live: int, number: int) -> dict[str, np.ndarray]:
     index = {"live_tokens": np.array([live], np.int32)}
     if problem.op == "matmul":
         return index | {"groups": random.multinomial(live, shares).astype(np.int32)}
+    if problem.op == "masked":
+        # The case that is checked fills its groups, since the rows past a count are unspecified.
+        counts = random.integers(live // 2 if number else live, live + 1, problem.experts)
+        return {"groups": counts.astype(np.int32)}
     # Each token takes the experts that arrive first: a draw by share, without replacement.
     arrivals = random.standard_exponential((live, len(shares)), np.float32)
     arrivals /= shares
@@ -158,6 +150,10 @@ def _index(problem: Problem, live: int, number: int) -> dict[str, np.ndarray]:
     ids = np.full((problem.tokens, top_k), -1, np.int32)
     ids[:live] = np.argpartition(arrivals, distinct - 1)[:, np.arange(top_k) % distinct]
     index |= {"ids": ids, "weights": np.full(ids.shape, top_k**-0.5, np.float32)}
+    if problem.adapters:
+        index["adapter_ids"] = random.integers(
+            problem.adapters, size=problem.tokens, dtype=np.int32
+        )
     if problem.global_experts != problem.experts:
         held = np.arange(problem.global_experts, dtype=np.int32)
         index["expert_map"] = np.where(held < problem.experts, held, -1)

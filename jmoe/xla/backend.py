@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from jax import Array
 
 from jmoe.device import Device
-from jmoe.operands import Gradients, MatmulOperands, Operands, RouteOperands, Saved
+from jmoe.operands import Gradients, MaskedOperands, MatmulOperands, Operands, RouteOperands, Saved
 from jmoe.problem import Problem
 from jmoe.routing import Routing
-from jmoe.xla import layer, matmul, route
+from jmoe.xla import layer, masked, matmul, route
 from jmoe.xla.tiles import Schedule, most_tiles
 
 _HEIGHTS = tuple(2**power for power in range(11))
@@ -62,7 +62,9 @@ class XlaBackend:
         schedule = _schedule(problem, tactic.rows)
         if isinstance(operands, MatmulOperands):
             return matmul.forward(operands, schedule), None
-        return layer.forward(operands, problem, schedule, keep)
+        if isinstance(operands, MaskedOperands):
+            return masked.forward(operands, schedule), None
+        return layer.forward(operands, problem, self._schedules(problem, schedule), keep)
 
     def backward(
         self,
@@ -76,8 +78,16 @@ class XlaBackend:
         schedule = _schedule(problem, tactic.rows)
         if isinstance(operands, MatmulOperands):
             return matmul.backward(operands, cotangent, schedule, wanted)
+        if isinstance(operands, MaskedOperands):
+            return masked.backward(operands, cotangent, schedule, wanted)
         assert saved is not None
-        return layer.backward(operands, saved, cotangent, problem, schedule, wanted)
+        schedules = self._schedules(problem, schedule)
+        return layer.backward(operands, saved, cotangent, problem, schedules, wanted)
+
+    def _schedules(self, problem: Problem, experts: Schedule) -> layer.Schedules:
+        """The adapters' groups are smaller than the experts', and take the heuristic's height."""
+        pairs = dataclasses.replace(problem, experts=problem.experts * max(problem.adapters, 1))
+        return layer.Schedules(experts, _schedule(problem, self.candidates(pairs)[0].rows))
 
 
 def _schedule(problem: Problem, height: int) -> Schedule:

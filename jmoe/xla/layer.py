@@ -5,17 +5,19 @@ projections at once, and a token's K rows are then summed in order, so no sum de
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jmoe.experts import w1_arrays
+from jmoe.experts import Weight, w1_arrays
 from jmoe.operands import Gradients, LayerOperands, RouteOperands, Saved
 from jmoe.problem import Problem
 from jmoe.routing import Routing
 from jmoe.xla import route
+from jmoe.xla.adapters import DOWN, UP, Adapters
 from jmoe.xla.tiles import (
     Schedule,
     Tile,
@@ -24,28 +26,43 @@ from jmoe.xla.tiles import (
     sort_by_group,
     weight_gradient,
 )
-from jmoe.xla.weights import project, project_back
+from jmoe.xla.weights import as_multiplied, project, project_back
+
+
+class Schedules(NamedTuple):
+    experts: Schedule
+    adapters: Schedule
 
 
 def forward(
-    operands: LayerOperands, problem: Problem, schedule: Schedule, keep: bool
+    operands: LayerOperands, problem: Problem, schedules: Schedules, keep: bool
 ) -> tuple[Array, Saved | None]:
     x, experts, routing = operands.x, operands.experts, operands.routing
     if isinstance(routing, RouteOperands):
         routing = route.forward(routing)
     ids = local_ids(operands, routing, problem.experts)
     plan = sort_by_group(ids.ravel(), problem.experts)
+    if problem.adapters:
+        adapters = Adapters(operands, ids, problem, schedules.adapters)
+    up_term = adapters.term(UP, lambda tile: tile.take(x, problem.top_k)) if problem.rank1 else None
 
-    def run(tile: Tile) -> tuple[tuple[Array, Array | None], tuple]:
+    def linear(tile: Tile, rows: Array, weights: Sequence[Weight]) -> Array:
+        return project(tile, as_multiplied(rows, weights), weights, problem.layout)
+
+    def run(tile: Tile) -> tuple[tuple[Array, Array | None, Array | None], tuple]:
         inner, outer = _factors(tile, routing, problem)
-        rows = tile.take(x, problem.top_k)
-        pre = project(tile, rows, w1_arrays(experts), problem.layout)
+        pre = _plus(linear(tile, tile.take(x, problem.top_k), w1_arrays(experts)), tile, up_term)
         pre = pre * inner + _bias(tile, experts.bias1)
         hidden = _activate(pre, problem).astype(x.dtype)
-        y = project(tile, hidden, [experts.w2], problem.layout) + _bias(tile, experts.bias2)
-        return (y * outer, pre.astype(x.dtype) if keep else None), ()
+        y = linear(tile, hidden, [experts.w2]) + _bias(tile, experts.bias2)
+        kept = pre.astype(x.dtype) if keep else None
+        return (y * outer, kept, hidden if problem.rank2 else None), ()
 
-    (y, pre), _ = map_tiles(run, plan, schedule)
+    (y, pre, hidden), _ = map_tiles(run, plan, schedules.experts)
+    if problem.rank2:
+        y += adapters.term(
+            DOWN, lambda tile: tile.take(hidden) * _factors(tile, routing, problem)[1]
+        )
     result = _sum_choices(y, ids < problem.experts).astype(x.dtype)
     return result, Saved(pre, (routing, plan)) if keep else None
 
@@ -55,10 +72,11 @@ def backward(
     saved: Saved,
     cotangent: Array,
     problem: Problem,
-    schedule: Schedule,
+    schedules: Schedules,
     wanted: frozenset[str],
 ) -> Gradients:
     routing, plan = saved.routing
+    ids = local_ids(operands, routing, problem.experts)
     row_names: list[str] = [name for name in ("x", "weights") if name in wanted]
     if "logits" in wanted:
         row_names.append("weights")
@@ -67,14 +85,38 @@ def backward(
         for name in ("w1", "w2", "bias1", "bias2")
         if name in wanted
     }
+    gradients: Gradients = {}
+    down_term = None
+
+    def terms(tile: Tile) -> _TileGradients:
+        return _TileGradients(tile, operands, saved, cotangent, problem, down_term)
 
     def differentiate(tile: Tile) -> tuple[Gradients, Gradients]:
-        terms = _TileGradients(tile, operands, saved, cotangent, problem)
-        by_row = {name: getattr(terms, name)() for name in row_names}
-        return by_row, {name: getattr(terms, name)() for name in parameters}
+        shares = terms(tile)
+        by_row = {name: getattr(shares, name)() for name in row_names}
+        if problem.rank1:
+            by_row["pre"] = shares.d_pre
+        return by_row, {name: getattr(shares, name)() for name in parameters}
 
-    by_row, gradients = map_tiles(differentiate, plan, schedule, sums_like=parameters)
-    live = local_ids(operands, routing, problem.experts) < problem.experts
+    if problem.adapters:
+        adapters = Adapters(operands, ids, problem, schedules.adapters)
+    if problem.rank2:
+        down_term, gradients = adapters.pull_back(
+            DOWN, lambda tile: terms(tile).weighted_hidden, lambda tile: terms(tile).d_y, wanted
+        )
+    by_row, sums = map_tiles(differentiate, plan, schedules.experts, sums_like=parameters)
+    gradients |= sums
+    if problem.rank1:
+        up_term, sums = adapters.pull_back(
+            UP,
+            lambda tile: terms(tile).rows * terms(tile).inner,
+            lambda tile: tile.take(by_row["pre"]),
+            wanted,
+        )
+        gradients |= sums
+        by_row = _with_up_term(by_row, up_term, operands.x, routing, problem)
+
+    live = ids < problem.experts
     if "x" in by_row:
         gradients["x"] = _sum_choices(by_row["x"], live).astype(operands.x.dtype)
     if "weights" in by_row:
@@ -86,12 +128,31 @@ def backward(
     return gradients
 
 
+def _with_up_term(
+    by_row: Gradients, d_rows: Array, x: Array, routing: Routing, problem: Problem
+) -> Gradients:
+    """Adds what flows back through the first projection's adapters to the rows' gradients."""
+    shares = {"x": d_rows}
+    if problem.weight_on_input:
+        rows = jnp.repeat(x, problem.top_k, axis=0).astype(jnp.float32)
+        shares["x"] = d_rows * routing.weights.reshape(-1, 1).astype(jnp.float32)
+        shares["weights"] = route.ordered_sum(d_rows * rows)
+    return by_row | {name: by_row[name] + shares[name] for name in shares if name in by_row}
+
+
 class _TileGradients:
     """One tile's share of each gradient, in float32. Shared steps are computed on first use."""
 
     def __init__(
-        self, tile: Tile, operands: LayerOperands, saved: Saved, cotangent: Array, problem: Problem
+        self,
+        tile: Tile,
+        operands: LayerOperands,
+        saved: Saved,
+        cotangent: Array,
+        problem: Problem,
+        down_term: Array | None,
     ) -> None:
+        self.down_term = down_term  # What the adapters add to the gradient of `hidden`.
         self.tile, self.experts, self.problem = tile, operands.experts, problem
         self.inner, self.outer = _factors(tile, saved.routing[0], problem)
         self.rows = tile.take(operands.x, problem.top_k)
@@ -112,33 +173,37 @@ class _TileGradients:
         return through_w2 + route.ordered_sum(self.d_y.astype(jnp.float32) * bias)
 
     def w1(self) -> Array | tuple[Array, ...]:
-        d_pre = self._operand(self._d_pre * self.inner)
+        d_pre = self._operand(self.d_pre * self.inner)
         parts = jnp.split(d_pre, len(w1_arrays(self.experts)), axis=1)
         terms = tuple(weight_gradient(self.rows, part, self.problem.layout) for part in parts)
         return terms if self.problem.gate == "pair" else terms[0]
 
     def bias1(self) -> Array:
-        return self.tile.select(self._d_pre).sum(axis=0)
+        return self.tile.select(self.d_pre).sum(axis=0)
 
     def w2(self) -> Array:
-        hidden = self._operand(self.hidden * self.outer)
-        return weight_gradient(hidden, self.d_y, self.problem.layout)
+        return weight_gradient(self._operand(self.weighted_hidden), self.d_y, self.problem.layout)
 
     def bias2(self) -> Array:
         return (self.d_y.astype(jnp.float32) * self.outer).sum(axis=0)
 
+    @property
+    def weighted_hidden(self) -> Array:
+        return self.tile.select(self.hidden * self.outer)
+
     @functools.cached_property
     def _d_hidden(self) -> Array:
         """Before the routing weight, whose own gradient needs it so."""
-        return project_back(self.tile, self.d_y, [self.experts.w2], self.problem.layout)
+        d_hidden = project_back(self.tile, self.d_y, [self.experts.w2], self.problem.layout)
+        return _plus(d_hidden, self.tile, self.down_term)
 
     @functools.cached_property
-    def _d_pre(self) -> Array:
+    def d_pre(self) -> Array:
         return self.pull_back(self._d_hidden * self.outer)[0]
 
     @functools.cached_property
     def _d_rows(self) -> Array:
-        d_pre = self._operand(self._d_pre)
+        d_pre = self._operand(self.d_pre)
         return project_back(self.tile, d_pre, w1_arrays(self.experts), self.problem.layout)
 
     def _operand(self, rows: Array) -> Array:
@@ -166,6 +231,10 @@ def _factors(tile: Tile, routing: Routing, problem: Problem) -> tuple[Array | in
     """What multiplies the first projection, before its bias, and what multiplies the output."""
     weights = tile.take(routing.weights.reshape(-1, 1)).astype(jnp.float32)
     return (weights, 1) if problem.weight_on_input else (1, weights)
+
+
+def _plus(rows: Array, tile: Tile, term: Array | None) -> Array:
+    return rows if term is None else rows + tile.take(term)
 
 
 def _bias(tile: Tile, bias: Array | None) -> Array | int:

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     group: Array
     rows: Array  # [height]: row numbers. A dead row's is past the end of every array.
     live: Array  # [height]
+    groups: int
 
     def take(self, array: Array, rows_each: int = 1) -> Array:
         """The tile's rows of `array`, each of which serves `rows_each` row numbers."""
@@ -32,7 +33,11 @@ class Tile(NamedTuple):
 
     def pick(self, array: Array) -> Array:
         """The group's entry of `array`."""
-        return lax.dynamic_index_in_dim(array, self.group, keepdims=False)
+        return lax.dynamic_index_in_dim(array, self.entry(self.group, array), keepdims=False)
+
+    def entry(self, group: Array, array: Array) -> Array:
+        """Where `array` has fewer entries than there are groups, each serves a run of them."""
+        return group if len(array) == self.groups else group // (self.groups // len(array))
 
 
 class Schedule(NamedTuple):
@@ -69,7 +74,8 @@ def map_tiles(
 
     The first holds arrays [height, n], which become [rows, n]. Rows of no group are unspecified.
     The second holds float32 terms, which are summed over each group's tiles in order and returned
-    in the shapes and dtypes of `sums_like`, [groups, ...]. An empty group's sum is zero.
+    in the shapes and dtypes of `sums_like`, [groups, ...]. An empty group's sum is zero, and
+    groups that share an entry share a sum.
     """
     tiles, needed = _tile_table(plan, schedule.height)
     count = plan.order.size
@@ -79,7 +85,7 @@ def map_tiles(
         offsets = lax.iota(jnp.int32, schedule.height)
         live = offsets < end - first
         rows = plan.order.at[first + offsets].get(mode="clip")
-        return Tile(group, jnp.where(live, rows, count), live)
+        return Tile(group, jnp.where(live, rows, count), live, plan.ends.size)
 
     def visit(step: Array, carry: tuple) -> tuple:
         by_row, by_group, running, previous = carry
@@ -88,12 +94,16 @@ def map_tiles(
         by_row = jax.tree.map(
             lambda all_, new: all_.at[tile.rows].set(new, mode="drop"), by_row, rows
         )
-        running = jax.tree.map(
-            lambda old, new: jnp.where(tile.group == previous, old, 0) + new, running, terms
-        )
-        by_group = jax.tree.map(
-            lambda all_, new: all_.at[tile.group].set(new.astype(all_.dtype)), by_group, running
-        )
+
+        def add(all_: Array, old: Array, new: Array) -> Array:
+            same = tile.entry(tile.group, all_) == tile.entry(previous, all_)
+            return jnp.where(same, old, 0) + new
+
+        def store(all_: Array, total: Array) -> Array:
+            return all_.at[tile.entry(tile.group, all_)].set(total.astype(all_.dtype))
+
+        running = jax.tree.map(add, by_group, running, terms)
+        by_group = jax.tree.map(store, by_group, running)
         return by_row, by_group, running, tile.group
 
     rows, terms = jax.eval_shape(lambda: function(tile_at(0)))

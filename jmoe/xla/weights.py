@@ -15,13 +15,12 @@ from jmoe.xla.tiles import Tile, product
 
 def project(tile: Tile, rows: Array, weights: Sequence[Weight], layout: str) -> Array:
     """[height, in] times `weights` side by side: float32 [height, out]."""
-    rows = as_multiplied(rows, weights)
     parts = [product(rows, *_matrix(tile, weight, rows, layout)) for weight in weights]
     return jnp.concatenate(parts, axis=1)
 
 
 def project_back(tile: Tile, cotangent: Array, weights: Sequence[Weight], layout: str) -> Array:
-    """The gradient of `project`'s rows, straight through their rounding."""
+    """The gradient of `project`'s rows, which goes straight through `as_multiplied`."""
 
     def one(part: Array, weight: Weight) -> Array:
         matrix, stored = _matrix(tile, weight, part, layout)
@@ -35,8 +34,10 @@ def as_multiplied(rows: Array, weights: Sequence[Weight]) -> Array:
     first = weights[0]
     if not isinstance(first, QuantizedWeight) or not first.scheme.fp8:
         return rows
-    scales = [getattr(weight, "input_scale", None) for weight in weights]
-    static = functools.reduce(jnp.maximum, jax.tree.leaves(scales)) if first.scheme.static else None
+    static = None
+    if first.scheme.static:  # A (gate, up) pair shares its rounded rows.
+        scales = [weight.input_scale for weight in weights if isinstance(weight, QuantizedWeight)]
+        static = functools.reduce(jnp.maximum, jax.tree.leaves(scales))
     group = first.scheme.group
     return fp8.dequantize_rows(*fp8.quantize_rows(rows, group, static), group).astype(rows.dtype)
 

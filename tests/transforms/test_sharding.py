@@ -15,7 +15,7 @@ from tests.pallas.offline import h100s, lower_for_h100
 
 KINDS = [AxisType.Auto, AxisType.Explicit]
 SMALL = {"model": 24, "hidden": 40, "count": 4, "dtype": "float32"}
-PER_TOKEN = "x", "logits", "cotangent", "mask"
+PER_TOKEN = "x", "logits", "cotangent", "mask", "adapter_ids"
 
 
 @pytest.fixture(autouse=True)

@@ -40,12 +40,21 @@ def test_every_field_of_a_problem_is_in_its_key():
     [choice] = explained(make_case(**SIZES))
     problem, others = choice.problem, {"device": device.H100}
     others["activation"] = activations.resolve("gelu", gated=True)
-    others |= {"w1_format": Scheme("int8"), "w2_format": Scheme("int8")}
+    others |= dict.fromkeys(["w1_format", "w2_format", "x_format"], Scheme("fp8_block"))
     keys = [key_of(problem, "xla"), key_of(problem, "pallas")]
     for name, value in vars(problem).items():
         other = others.get(name) or (not value if isinstance(value, bool) else value * 2 or 1)
         keys.append(key_of(dataclasses.replace(problem, **{name: other}), "xla"))
     assert len({json.dumps(key) for key in keys}) == len(keys)
+
+
+def test_a_scheme_keeps_its_name_in_a_key():
+    [choice] = explained(make_case(**SIZES))
+    w1 = Scheme("fp8_block", group=128, halves=True, static=True)
+    w2 = Scheme("int4", group=32, scale_dtype="bfloat16", zeros=True)
+    key = key_of(dataclasses.replace(choice.problem, w1_format=w1, w2_format=w2), "xla")
+    assert key["w1_format"] == "fp8_block/g128/float32/halves/static"
+    assert key["w2_format"] == "int4/g32/bfloat16/zeros"
 
 
 def test_a_users_activation_is_known_by_what_it_computes():

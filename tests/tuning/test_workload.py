@@ -11,6 +11,7 @@ import jmoe
 from jmoe import activations, device
 from jmoe.backends import BACKENDS
 from jmoe.problem import Problem
+from jmoe.quant.format import Scheme
 from jmoe.tuning import lowering, runner, workload
 
 PROBLEM = Problem(
@@ -79,6 +80,47 @@ def test_what_is_timed_is_the_problem_that_was_asked_for(changes):
     shapes = sorted(result.shape for result in jax.eval_shape(function, specs))
     results = {"x", "w1", "w1_up", "w2", "bias1", "weights"} if "cotangent" in specs else {"x"}
     assert shapes == sorted(specs[name].shape for name in results & specs.keys())
+
+
+MASKED = {"op": "masked", "gate": None, "activation": None, "top_k": 8, "layout": "out_in"}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {
+            "w1_format": Scheme("fp8_block", group=128, halves=True, static=True),
+            "w2_format": Scheme("int4", group=32, scale_dtype="float16", zeros=True),
+            "hidden": 96,
+            "layout": "out_in",
+        },
+        {
+            "w1_format": Scheme("nvfp4", group=16, scale_dtype="float8_e4m3fn"),
+            "gate": "pair",
+            "adapters": 3,
+            "rank1": 4,
+            "rank2": 2,
+            "direction": "backward",
+        },
+        MASKED
+        | {
+            "w1_format": Scheme("mxfp4", group=32, scale_dtype="uint8"),
+            "x_format": Scheme("fp8_channel"),
+            "dtype": "bfloat16",
+        },
+    ],
+)
+def test_quantised_scratch_is_the_problem_asked_for_and_gives_results_near_1(changes):
+    problem = dataclasses.replace(PROBLEM, tokens=8, **changes)
+    backend, case = BACKENDS["xla"], scratch(problem, 8)[0][0]
+    assert jax.eval_shape(lambda: case) == workload.specs(problem)
+    assert workload._operands(problem, case).problem() == dataclasses.replace(
+        problem, direction="forward"
+    )
+    function = functools.partial(workload.call, problem, backend, backend.candidates(problem)[0])
+    results = jax.jit(function)(case)
+    assert len(results) == (6 if problem.adapters else 1)
+    assert all(0.05 < np.asarray(result, np.float32).std() < 10 for result in results)
 
 
 HOPPER = dataclasses.replace(PROBLEM, device=device.H100, dtype="bfloat16", tokens=4)
