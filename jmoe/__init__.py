@@ -6,7 +6,7 @@ from types import ModuleType
 from jmoe import reference, tuning
 from jmoe.activations import SwiGLU
 from jmoe.api import fused_experts, fused_moe, grouped_matmul, masked_matmul, route
-from jmoe.checkpoint import Layer, load_layer
+from jmoe.checkpoint import Layer, load_layer, load_lora
 from jmoe.experts import Experts
 from jmoe.lora import LoRA
 from jmoe.losses import balance_loss, expert_counts, z_loss
@@ -36,6 +36,7 @@ __all__ = [
     "fused_moe",
     "grouped_matmul",
     "load_layer",
+    "load_lora",
     "masked_matmul",
     "quantize",
     "reference",

@@ -2,33 +2,42 @@
 
 import dataclasses
 import os
-from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jmoe.checkpoint.exports import Quantization, read_quantization
 from jmoe.checkpoint.families import ACTIVATIONS, FAMILIES, Family
-from jmoe.checkpoint.files import CONFIG, Checkpoint
-from jmoe.experts import DTYPES
+from jmoe.checkpoint.files import Checkpoint
+from jmoe.checkpoint.settings import Settings, is_count, key
+from jmoe.checks import DTYPES
 from jmoe.routing import Router, check_router
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerConfig:
-    """The sizes and options that all of a model's MoE layers share."""
+    """The sizes and options that all of a model's MoE layers share.
 
-    family: Family
+    `layers` counts the dense ones too. `shared_width` is 0 if there is no shared expert. `router`
+    lacks any selection bias, which is one of a layer's weights.
+    """
+
+    family: Family = dataclasses.field(repr=False)
     layers: int
+    moe_layers: tuple[int, ...]
     experts: int
     model_width: int
     expert_width: int
+    shared_width: int
     router: Router
     activation: str
     gate: str | None
+    layout: str
     dtype: np.dtype[Any]
-    biases: bool = False
-    weight_on_input: bool = False
+    biases: bool
+    weight_on_input: bool
+    quantization: Quantization
 
     @property
     def top_k(self) -> int:
@@ -41,41 +50,67 @@ def read_config(folder_or_hub_id: str | os.PathLike[str]) -> LayerConfig:
 
 
 def parse_config(checkpoint: Checkpoint) -> LayerConfig:
-    config = checkpoint.config
+    top = checkpoint.config
+    family = FAMILIES[top.choice(key("model_type"), FAMILIES)]
+    settings = top.section(family.section) if family.section else top
+    quantization = read_quantization(checkpoint, settings)
+    for name, value in family.assumed:
+        settings.require(name, value)
 
-    def refuse(key: str, expected: str) -> ValueError:
-        found = f"got {config[key]!r}" if key in config else "but it is missing"
-        return ValueError(f"In {checkpoint.name}'s {CONFIG}, {key} must be {expected}, {found}.")
-
-    def choice(key: str, choices: Collection[str]) -> str:
-        if not isinstance(config.get(key), str) or config[key] not in choices:
-            raise refuse(key, f"one of {', '.join(choices)}")
-        return config[key]
-
-    def count(key: str) -> int:
-        value: Any = config.get(key)
-        if type(value) not in (int, float) or not (value >= 1 and value % 1 == 0):
-            raise refuse(key, "a whole number from 1 up")
-        return int(value)
-
-    family = FAMILIES[choice("model_type", FAMILIES)]
-    if config.get("quantization_config"):
-        raise ValueError(
-            f"{checkpoint.name} is quantised, and only plain weights can be loaded. "
-            "Use the model that it was made from."
-        )
-    experts = count(family.experts)
-    router = Router(count(family.top_k), score=family.score, renormalize=family.renormalize)
-    check_router(router, experts)
-    dtype_key = next((key for key in ("dtype", "torch_dtype") if config.get(key)), None)
+    layers, experts = settings.count(family.layers), settings.count(family.experts)
+    shared_width = settings.count(family.shared_width, 0) * settings.count(family.shared_count, 0)
+    spellings = [key(name, default=None) for name in ("dtype", "torch_dtype")]
+    dtypes = (part.choice(name, DTYPES) for part in (top, settings) for name in spellings)
     return LayerConfig(
         family=family,
-        layers=count(family.layers),
+        layers=layers,
+        moe_layers=_moe_layers(settings, family, layers),
         experts=experts,
-        model_width=count(family.model_width),
-        expert_width=count(family.expert_width),
-        router=router,
-        activation=ACTIVATIONS[choice(family.activation, ACTIVATIONS)],
+        model_width=settings.count(family.model_width),
+        expert_width=settings.count(family.expert_width),
+        shared_width=shared_width,
+        router=_router(settings, family, experts),
+        activation=ACTIVATIONS[settings.choice(family.activation, ACTIVATIONS)],
         gate=family.gate,
-        dtype=jnp.dtype(choice(dtype_key, DTYPES) if dtype_key else "float32"),
+        layout="out_in" if quantization.exports else family.layout,
+        dtype=jnp.dtype(next(filter(None, dtypes), "bfloat16")),
+        biases=bool(family.bias1),
+        weight_on_input=family.weight_on_input,
+        quantization=quantization,
     )
+
+
+def _router(settings: Settings, family: Family, experts: int) -> Router:
+    top_k, groups, top_groups = map(
+        settings.count, (family.top_k, family.groups, family.top_groups)
+    )
+    renormalize, scale = settings.flag(family.renormalize), settings.positive(family.scale)
+    try:
+        router = Router(
+            top_k,
+            score=family.score,
+            renormalize=renormalize,
+            groups=groups,
+            top_groups=top_groups,
+            scale=scale,
+        )
+        check_router(router, experts)
+    except ValueError as error:
+        raise settings.error(f"the routing cannot work: {error}") from None
+    return router
+
+
+def _moe_layers(settings: Settings, family: Family, layers: int) -> tuple[int, ...]:
+    sparse = settings.items(family.sparse_layers, "layer numbers", is_count)
+    kinds = settings.items(
+        family.layer_kinds, "'dense' and 'sparse'", lambda kind: kind in ("dense", "sparse")
+    )
+    if kinds is not None:
+        sparse = [layer for layer, kind in enumerate(kinds) if kind == "sparse"]
+    if sparse is None:
+        first, step = settings.count(family.first_sparse, 0), settings.count(family.sparse_step)
+        dense = set(settings.items(family.dense_layers, "layer numbers", is_count) or [])
+        sparse = [n for n in range(first, layers) if (n + 1) % step == 0 and n not in dense]
+    if found := sorted({int(layer) for layer in sparse if layer < layers}):
+        return tuple(found)
+    raise settings.error(f"all {layers} layers are dense: the model has no experts.")

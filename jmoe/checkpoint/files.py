@@ -1,79 +1,121 @@
 """A checkpoint's files, in a folder or on the hub. Only those that are asked for are fetched."""
 
-import contextlib
 import functools
 import importlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+import reprlib
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jax import Array
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+from jmoe.checkpoint.settings import Settings
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+QUIET_SECONDS = 1.0  # Work that ends sooner shows no progress bar.
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-
-
-def _extra(package: str) -> ModuleType:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise ImportError(
-            f"Checkpoints need {package}. In jmoe's checkout: pip install '.[checkpoints]'."
-        ) from error
+_FILE_NAME = re.compile(r"(\./)?(?![. ]*$)[^/\\:\0-\x1f\ud800-\udfff]{1,255}")
+_DTYPES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "BOOL": "bool",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 class Checkpoint:
-    def __init__(self, folder_or_hub_id: str | os.PathLike[str]) -> None:
+    """A JSON `config` and safetensors `weights`, which an index may spread over shards."""
+
+    def __init__(
+        self, folder_or_hub_id: str | os.PathLike[str], config: str = CONFIG, weights: str = WEIGHTS
+    ) -> None:
+        if not isinstance(folder_or_hub_id, str | os.PathLike):
+            raise TypeError(f"Expected a folder or a hub id, got {folder_or_hub_id!r}.")
         self.name = os.fspath(folder_or_hub_id)
-        folder = Path(self.name).expanduser()
+        self._config, self._weights, self._index = config, weights, f"{weights}.index.json"
+        folder = Path(os.path.expanduser(self.name))
         self._folder = folder if self.name and folder.is_dir() else None
         self._revision: str | None = None
+        self._opened: dict[str, _Shard] = {}
         could_be_id = isinstance(folder_or_hub_id, str) and _HUB_ID.fullmatch(self.name)
         if self._folder is None and (folder.is_file() or not could_be_id):
             raise ValueError(
-                f"Expected a folder that holds {CONFIG}, or a hub id such as 'owner/model', but "
+                f"Expected a folder that holds {config}, or a hub id such as 'owner/model', but "
                 f"{self.name!r} {'is a file' if folder.is_file() else 'does not exist'}."
             )
 
     @functools.cached_property
-    def config(self) -> dict[str, Any]:
-        return _read_json(self._require(CONFIG))
+    def config(self) -> Settings:
+        if found := self.settings(self._config):
+            return found
+        advice = "" if self._folder else " It is no folder here: check the id and the connection."
+        raise ValueError(f"Found no {self._config} in {self.name}.{advice}")
 
-    def tensor(self, names: Sequence[str]) -> Array:
-        """The first of `names` that the checkpoint holds. No other tensor is read."""
-        for name in names:
-            if name in self._shards:
-                with _open(self._require(self._shards[name])) as shard:
-                    return shard.get_tensor(name)
-        raise ValueError(f"{self.name} has no tensor named {' or '.join(names)}.")
+    def settings(self, name: str) -> Settings | None:
+        """The JSON file of that name, if there is one."""
+        path = self._find(name)
+        return Settings(_read_json(path), f"{self.name}'s {name}") if path else None
 
     @functools.cached_property
-    def _shards(self) -> dict[str, str]:
+    def shards(self) -> dict[str, str]:
         """The file that holds each tensor."""
-        if path := self._find(WEIGHTS):
-            with _open(path) as weights:
-                return dict.fromkeys(weights.keys(), WEIGHTS)
-        if not (path := self._find(INDEX)):
+        if path := self._find(self._weights):
+            shard = self._opened[self._weights] = _Shard(path)
+            return dict.fromkeys(shard.entries, self._weights)
+        if not (path := self._find(self._index)):
             raise ValueError(
-                f"Found neither {WEIGHTS} nor {INDEX} in {self.name}. Only safetensors are read: "
-                "transformers' save_pretrained converts other formats."
+                f"Found neither {self._weights} nor {self._index} in {self.name}. Only safetensors "
+                "are read: save_pretrained converts other formats."
             )
         shards = _read_json(path).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(f, str) for f in shards.values()):
             raise ValueError(f"{path} must have a weight_map from tensor names to file names.")
-        return shards
+        for file in dict.fromkeys(shards.values()):
+            # Names are checked, not resolved: the hub's cache is made of links that lead elsewhere.
+            if not _FILE_NAME.fullmatch(file):
+                raise ValueError(
+                    f"{path} names the shard {reprlib.repr(file)}, but a shard must be a plain "
+                    "file name in the checkpoint's own folder."
+                )
+        return {name: file.removeprefix("./") for name, file in shards.items()}
 
-    def _require(self, name: str) -> Path:
-        if path := self._find(name):
-            return path
-        advice = "" if self._folder else " It is no folder here: check the id and the connection."
-        raise ValueError(f"Found no {name} in {self.name}.{advice}")
+    def fetch(self, names: Iterable[str]) -> None:
+        """Gets the shards that hold these tensors, and finds a bad one before any is read."""
+        with progress("fetching", "shard", sorted({self.shards[name] for name in names})) as files:
+            for file in files:
+                self._shard(file)
+
+    def tensor(self, name: str) -> np.ndarray:
+        """A read-only view of the file: only the part that is used comes off the disk."""
+        shard = self._shard(self.shards[name])
+        if name not in shard.entries:
+            raise ValueError(
+                f"{self._index} puts {name} in {shard.path}, which does not hold it. Are the two "
+                "from the same model?"
+            )
+        return shard.view(name)
+
+    def _shard(self, file: str) -> "_Shard":
+        if file not in self._opened:
+            if not (path := self._find(file)):
+                advice = "Fetch it again" if self._folder else "Check the connection"
+                raise ValueError(
+                    f"The shard {file} is missing from {self.name}, though {self._index} lists it. "
+                    f"{advice}."
+                )
+            self._opened[file] = _Shard(path)
+        return self._opened[file]
 
     def _find(self, name: str) -> Path | None:
         if self._folder is not None:
@@ -94,24 +136,52 @@ class Checkpoint:
         return path
 
 
+class _Shard:
+    """safetensors checks the file, but cannot hand fp8 to numpy, so the views are made here."""
+
+    def __init__(self, path: Path) -> None:
+        safetensors = _extra("safetensors")
+        try:
+            with safetensors.safe_open(path, framework="numpy") as file:
+                names = file.keys()
+        except safetensors.SafetensorError as error:
+            raise ValueError(
+                f"Cannot read {path}: {error}. If it is cut short or a Git LFS pointer, fetch it "
+                "again."
+            ) from None
+        contents = np.asarray(np.memmap(path, np.uint8, "r"))
+        start = 8 + int.from_bytes(contents[:8].tobytes(), "little")
+        header = json.loads(contents[8:start].tobytes())
+        self.path, self._data = path, contents[start:]
+        self.entries = {name: header[name] for name in names}
+
+    def view(self, name: str) -> np.ndarray:
+        entry = self.entries[name]
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(f"{name} in {self.path} is {entry['dtype']}, which jmoe cannot read.")
+        data = self._data[slice(*entry["data_offsets"])]
+        return data.view(jnp.dtype(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
+
+
+def progress(action: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    return tqdm(items, action, unit=unit, delay=QUIET_SECONDS, leave=False, **options)
+
+
+def _extra(package: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ImportError(
+            f"Checkpoints need {package}. In jmoe's checkout: pip install '.[checkpoints]'."
+        ) from error
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         # Given bytes, json detects UTF-8, UTF-16 and a byte-order mark.
         value = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}.")
     return value
-
-
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    safetensors = _extra("safetensors")
-    try:
-        with safetensors.safe_open(path, framework="flax") as file:
-            yield file
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"Cannot read {path}: {error}. If it is cut short or a Git LFS pointer, fetch it again."
-        ) from None

@@ -1,8 +1,8 @@
-"""A whole MoE block, and loading one from a checkpoint."""
+"""A whole MoE block: its router, its experts and any shared expert."""
 
 import dataclasses
 import numbers
-import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmoe.api import fused_experts, fused_moe
-from jmoe.checkpoint.config import parse_config
-from jmoe.checkpoint.files import CONFIG, Checkpoint
 from jmoe.checks import check_array
-from jmoe.experts import DTYPES, Experts
+from jmoe.experts import Experts
 from jmoe.routing import Router, Routing
 
 
@@ -27,7 +25,8 @@ class Layer:
         router_bias: [E], added to the logits.
         router: How experts are chosen from the logits.
         experts: The routed experts.
-        shared: Experts that every token passes through, each with weight 1.
+        shared: Experts that every token passes through, each with weight 1 unless it is gated.
+        shared_gate: [S, D]. The sigmoid of x's product with a row is that shared expert's weight.
     """
 
     router_weight: Array
@@ -35,6 +34,7 @@ class Layer:
     router: Router
     experts: Experts
     shared: Experts | None = None
+    shared_gate: Array | None = None
 
     def logits(self, x: Array) -> Array:
         """[..., E], left in float32: rounding them would change the choice at near-ties."""
@@ -42,54 +42,46 @@ class Layer:
         width = self.router_weight.shape[-1]
         if x.shape[-1:] != (width,):
             raise ValueError(f"x must have shape [..., {width}] for this layer, got {x.shape}.")
-        logits = jnp.matmul(
-            x, self.router_weight.T, precision="highest", preferred_element_type=jnp.float32
-        )
+        logits = _project(x, self.router_weight)
         return logits if self.router_bias is None else logits + self.router_bias
 
     def __call__(self, x: Array, *, mask: Array | None = None, **options: Any) -> Array:
-        """Takes the options of `fused_moe`. A token whose `mask` is False gives zeros."""
+        """A token whose `mask` is False gives zeros.
+
+        `options` are those of `fused_moe`.
+        """
         if mask is not None:
             check_array("mask", mask, "boolean", x.shape[:-1])
             x = jnp.where(mask[..., None], x, 0)  # Or its NaN would reach the router's gradient.
         y = fused_moe(x, self.logits(x), self.experts, self.router, mask=mask, **options)
         if self.shared is None:
             return y
-        count = self.shared.w2.shape[0]
-        ids = jnp.broadcast_to(jnp.arange(count), (*x.shape[:-1], count))
+        weights, ids = shared_routing(x, self.shared, self.shared_gate)
         ids = ids if mask is None else jnp.where(mask[..., None], ids, -1)
         common = {key: options[key] for key in ("backend", "batch_invariant") if key in options}
-        return y + fused_experts(x, Routing(jnp.ones(ids.shape, "f4"), ids), self.shared, **common)
+        return y + fused_experts(x, Routing(weights, ids), self.shared, **common)
 
 
-def load_layer(folder_or_hub_id: str | os.PathLike[str], layer: int) -> Layer:
-    """Reads MoE block number `layer` of a safetensors checkpoint, in its own dtype and layout."""
+def shared_routing(x: Array, shared: Experts, gate: Array | None) -> Routing:
+    """Sends every token to every shared expert."""
+    count = shared.w2.shape[0]
+    ids = jnp.broadcast_to(jnp.arange(count), (*x.shape[:-1], count))
+    if gate is None:
+        return Routing(jnp.ones(ids.shape, jnp.float32), ids)
+    check_array("shared_gate", gate, "floating", (count, x.shape[-1]))
+    return Routing(jax.nn.sigmoid(_project(x, gate)), ids)
+
+
+def _project(x: Array, weight: Array) -> Array:
+    return jnp.matmul(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
+
+
+def check_layer_number(layer: Any) -> None:
     if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
         raise TypeError(f"layer must be an integer, got {layer!r}.")
-    checkpoint = Checkpoint(folder_or_hub_id)
-    config = parse_config(checkpoint)
-    if not 0 <= layer < config.layers:
-        raise ValueError(f"{checkpoint.name} has layers 0 to {config.layers - 1}, got {layer}.")
-    family, prefix = config.family, config.family.prefix.format(layer=layer)
+    if int(layer) < 0:
+        raise ValueError(f"Layers are counted from 0, got {layer}.")
 
-    def read(names: tuple[str, ...], *shape: int) -> Array:
-        tensor = checkpoint.tensor([prefix + name for name in names])
-        if tensor.shape != shape or tensor.dtype.name not in DTYPES:
-            raise ValueError(
-                f"{prefix}{names[0]} in {checkpoint.name} is {tensor.dtype} {tensor.shape}, but "
-                f"its {CONFIG} describes floats {shape}. Are the two from the same model?"
-            )
-        return tensor
 
-    experts, model, hidden = config.experts, config.model_width, config.expert_width
-    return Layer(
-        router_weight=read(family.router_weight, experts, model),
-        router=config.router,
-        experts=Experts(
-            read(family.w1, experts, 2 * hidden, model),
-            read(family.w2, experts, model, hidden),
-            activation=config.activation,
-            gate=config.gate,
-            layout="out_in",
-        ),
-    )
+def some_of(layers: Sequence[int]) -> str:
+    return ", ".join(map(str, layers if len(layers) < 6 else [*layers[:3], "...", layers[-1]]))

@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return COMMANDS[args.command].run(args)
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"jmoe {args.command}: error: {error}", file=sys.stderr)
+        print(f"jmoe {args.command}: error:", *str(error).splitlines(), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,14 +1,30 @@
 """What the subcommands share."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+from jmoe.quant.weight import FORMATS
+
+
+def whole(text: str, least: int = 0) -> int:
+    """An argparse type for counts."""
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, got {text!r}")
+    return int(text)
 
 
 def positive(text: str) -> int:
-    """An argparse type for counts."""
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, got {text!r}")
-    return int(text)
+    return whole(text, 1)
+
+
+def add_format(add: Callable[..., object], *others: str) -> None:
+    add("--format", choices=[*FORMATS, *others], help="quantise the routed experts")
+    add("--group", metavar="N", type=positive, help="inputs that share a scale in int8 or int4")
+
+
+def check_format(args: argparse.Namespace) -> None:
+    if args.group is not None and args.format not in FORMATS:
+        raise ValueError("--group belongs to a format. Name one with --format.")
 
 
 def print_fields(fields: Mapping[str, object]) -> None:

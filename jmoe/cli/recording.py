@@ -1,15 +1,19 @@
 """What a real model's experts meet and compute on real text, and how jmoe's results compare."""
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jmoe.api import fused_experts, route
-from jmoe.checkpoint import Layer
-from jmoe.checkpoint.files import Checkpoint
+from jmoe.checkpoint.block import find_block
+from jmoe.checkpoint.config import parse_config
+from jmoe.checkpoint.files import CONFIG, Checkpoint
+from jmoe.checkpoint.layer import Layer, shared_routing
 from jmoe.routing import Routing
 
 # Bounds on the relative L2 error against float32 results.
@@ -32,7 +36,7 @@ it can never forget what they did here."""
 
 
 class Recording(NamedTuple):
-    """The experts' input and routing in transformers, and their float32 output."""
+    """The block's input and routing in transformers, and its float32 output on that routing."""
 
     x: Array
     weights: Array
@@ -47,37 +51,134 @@ class Comparison(NamedTuple):
     misrouted: int  # Tokens given other experts for any other reason.
 
 
+def tokenize(model: str, text: str) -> list[int]:
+    """Raises a ValueError if the tokenizer is absent, or is code that came with the checkpoint."""
+    import transformers
+
+    config = _text_config(Checkpoint(model))
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            model, config=config, trust_remote_code=False
+        )
+        ids = tokenizer(text).input_ids
+        # With no files, transformers may build a tokenizer that has only its special tokens.
+        if set(ids) - set(tokenizer.all_special_ids):
+            return ids
+        reason = "it made no tokens of the text"
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0]
+    raise ValueError(
+        f"{model} has no tokenizer that transformers can use without running the checkpoint's "
+        f"own code ({reason})."
+    )
+
+
+def seeded_ids(model: str, count: int) -> list[int]:
+    vocabulary = _text_config(Checkpoint(model)).vocab_size
+    return np.random.default_rng(0).integers(vocabulary, size=count).tolist()
+
+
 def record(
-    model: str, layer: int, text: str, tokens: int, dtype: str, held: range | None = None
+    model: str, layer: int, token_ids: list[int], dtype: str, held: range | None = None
 ) -> Recording:
-    """Runs `model` on the CPU as far as `layer`. Only the experts in `held` add to the output."""
+    """Runs `model` on the CPU as far as `layer`. Routed experts outside `held` add nothing."""
+    import torch
+
+    checkpoint = Checkpoint(model)
+    network = _network(checkpoint, layer, dtype)
+    if max(token_ids) >= (vocabulary := network.config.vocab_size):
+        raise ValueError(f"{model}'s tokenizer does not fit its vocabulary of {vocabulary}.")
+    [block] = (module for module in network.layers[layer].children() if hasattr(module, "experts"))
+    inputs: list[Any] = []
+    routing: list[Any] = []
+
+    def pin(ids: Any, weights: Any) -> tuple[Any, Any]:
+        """Keeps the first pass's routing, and imposes it on the second."""
+        if not routing:
+            routing.extend((ids, weights.float()))
+            return ids, weights
+        ids, weights = routing
+        return ids, weights if held is None else weights * torch.isin(ids, torch.tensor(held))
+
+    def pin_scores(router: Any, _: Any, outputs: Any) -> Any:
+        scores, logits = outputs
+        weights, ids = scores.topk(router.top_k)
+        return torch.zeros_like(scores).scatter(-1, *pin(ids, weights)), logits
+
+    block.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].float()))
+    if parse_config(checkpoint).weight_on_input:  # Such experts see only inputs already weighted.
+        block.router.register_forward_hook(pin_scores)
+    else:
+        block.experts.register_forward_pre_hook(lambda _, given: (given[0], *pin(*given[1:])))
+    with torch.no_grad():
+        network(torch.tensor([token_ids]), use_cache=False)
+        out = block.float()(inputs[0])
+    tensors = inputs[0], routing[1], routing[0].int(), out[0] if isinstance(out, tuple) else out
+    arrays = (jnp.asarray(tensor.reshape(len(token_ids), -1).numpy()) for tensor in tensors)
+    return Recording(next(arrays).astype(dtype), *arrays)
+
+
+def _text_config(checkpoint: Checkpoint) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    family, top = parse_config(checkpoint).family, checkpoint.config.values
+    values = top[family.section] if family.section else top
+    # These keys can name code to fetch and run, or other files to load.
+    unsafe = ("auto_map", "_implementation", "_implementation_internal", "transformers_weights")
+    values = {key: value for key, value in values.items() if not key.endswith(unsafe)}
+    values["model_type"] = family.architecture or top["model_type"]
+    try:
+        return transformers.AutoConfig.for_model(**values)
+    except Exception as error:  # Its validators' errors share no narrower base.
+        reason = " ".join(str(error).split())
+        raise ValueError(f"transformers refuses {checkpoint.name}'s {CONFIG}: {reason}") from error
+
+
+def _network(checkpoint: Checkpoint, layer: int, dtype: str) -> Any:
+    """transformers' text model, cut off after `layer`. Given a name, it would fetch every shard."""
     import torch
     import transformers
 
-    # transformers would list every tensor of the layers that are left out.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(**Checkpoint(model).config)
+    config = _text_config(checkpoint)
     config.num_hidden_layers = layer + 1
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, config=config)
-    token_ids = tokenizer(text, return_tensors="pt").input_ids[:, :tokens]
-    if not token_ids.numel():
-        raise ValueError(f"{model}'s tokenizer made no tokens of the text. Are its files there?")
-    network = transformers.AutoModel.from_pretrained(
-        model, config=config, dtype=getattr(torch, dtype), experts_implementation="eager"
+    stack, _ = find_block(checkpoint, parse_config(checkpoint), layer)
+    root = stack.removesuffix(stack.split(".")[-2] + ".")
+    starts = {f"{stack}{index}.": f"layers.{index}." for index in range(layer + 1)}
+    starts[f"{root}embed_tokens."] = "embed_tokens."
+    names = {
+        name: short + name.removeprefix(start)
+        for name in checkpoint.shards
+        for start, short in starts.items()
+        if name.startswith(start)
+    }
+    checkpoint.fetch(names)
+    model_class: Any = transformers.MODEL_MAPPING[type(config)]
+    network, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict={short: _to_torch(checkpoint.tensor(name)) for name, short in names.items()},
+        dtype=getattr(torch, dtype),
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
-    block = network.layers[layer]
-    [experts] = (module for name, module in block.named_modules() if name.endswith(".experts"))
-    calls: list[Any] = []
-    with torch.no_grad():
-        with experts.register_forward_pre_hook(lambda _, inputs: calls.append(inputs)):
-            network(token_ids, use_cache=False)
-        [(x, ids, weights)] = calls
-        x, weights = x.float(), weights.float()
-        kept = weights if held is None else weights * torch.isin(ids, torch.tensor(held))
-        out = experts.float()(x, ids, kept)
-    arrays = (jnp.asarray(tensor.numpy()) for tensor in (x, weights, ids.int(), out))
-    return Recording(next(arrays).astype(dtype), *arrays)
+    misfits = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    if misfits := misfits - {"norm.weight"}:  # The last norm comes after the block.
+        raise ValueError(
+            f"{checkpoint.name} has no {root}{min(misfits)} that fits its {CONFIG}, so the layer's "
+            "input cannot be recorded."
+        )
+    return network
+
+
+def _to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    contents = torch.tensor(array.reshape(-1).view(np.uint8))
+    return contents.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
@@ -88,23 +189,44 @@ def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
 def compare(
     layer: Layer, recording: Recording, backend: str | None, expert_map: Array | None = None
 ) -> Comparison:
-    x, weights, ids, expected = recording
+    out, weights, same, tied, same_if_rounded = jax.device_get(
+        _replay(layer, recording, expert_map, backend)
+    )
+    # With a selection bias, experts that tie can have quite different weights.
+    compared = same_if_rounded | ~(same | tied)
+    return Comparison(
+        output_error=relative_error(out, recording.out),
+        weight_error=relative_error(weights[compared], np.sort(recording.weights)[compared]),
+        near_ties=int((~same & tied).sum()),
+        misrouted=int((~same & ~tied).sum()),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _replay(
+    layer: Layer, recording: Recording, expert_map: Array | None, backend: str | None
+) -> tuple[Array, ...]:
+    """jmoe's output on transformers' routing, and how its own routing compares."""
+    x, weights, ids, _ = recording
     out = fused_experts(
         x, Routing(weights, ids), layer.experts, expert_map=expert_map, backend=backend
     )
-    # transformers routes on logits rounded to x's dtype. That moves weights, and breaks near-ties.
-    logits = layer.logits(x)
-    on_rounded = route(logits.astype(x.dtype), layer.router, backend=backend)
-    own_ids = route(logits, layer.router, backend=backend).ids
+    if layer.shared is not None:
+        routing = shared_routing(x, layer.shared, layer.shared_gate)
+        out += fused_experts(x, routing, layer.shared, backend=backend)
 
-    ours, theirs = (np.sort(jnp.take_along_axis(logits, chosen, -1)) for chosen in (own_ids, ids))
-    summing = 1e-5 * np.abs(ours).max(axis=-1, keepdims=True)
-    rounding = float(jnp.finfo(x.dtype).eps) * np.maximum(np.abs(ours), np.abs(theirs))
-    tied = (np.abs(ours - theirs) <= rounding + summing).all(axis=-1)
-    differs = (np.sort(own_ids) != np.sort(ids)).any(axis=-1)
-    return Comparison(
-        output_error=relative_error(out, expected),
-        weight_error=relative_error(np.sort(on_rounded.weights), np.sort(weights)),
-        near_ties=int((differs & tied).sum()),
-        misrouted=int((differs & ~tied).sum()),
-    )
+    def choose(logits: Array) -> tuple[Array, Array]:
+        """The sorted weights, and whether each token gets transformers' experts."""
+        own = route(logits, layer.router, backend=backend)
+        return jnp.sort(own.weights), (jnp.sort(own.ids) == jnp.sort(ids)).all(axis=-1)
+
+    # Most families route on logits rounded to x's dtype. That moves weights, and breaks near-ties:
+    # choices that jmoe makes too, once each logit has moved that far in their favour.
+    logits = layer.logits(x)
+    summing = 1e-5 * jnp.abs(logits).max(axis=-1, keepdims=True)
+    slack = (float(jnp.finfo(x.dtype).eps) * jnp.abs(logits) + summing) / 2
+    chosen = (ids[..., None] == jnp.arange(logits.shape[-1])).any(axis=-2)
+    _, same = choose(logits)
+    _, tied = choose(logits + jnp.where(chosen, slack, -slack))
+    own_weights, same_if_rounded = choose(lax.optimization_barrier(logits.astype(x.dtype)))
+    return out, own_weights, same, tied, same_if_rounded

@@ -5,12 +5,14 @@ on real text, and its experts and routing are compared too.
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,56 +21,134 @@ from jax import Array
 
 from jmoe import reference
 from jmoe.backends import BACKENDS
-from jmoe.checkpoint import Layer, load_layer
+from jmoe.checkpoint import Layer, load_layer, read_config
+from jmoe.checkpoint.layer import shared_routing
 from jmoe.cli import recording
-from jmoe.cli.common import positive, print_fields
+from jmoe.cli.common import add_format, check_format, positive, print_fields
 from jmoe.cli.recording import TOLERANCES, Recording, relative_error
-from jmoe.experts import DTYPES, Experts
+from jmoe.experts import DTYPES, Experts, in_out, scheme_of, w1_arrays
+from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import Router
 from jmoe.tuning.api import explain
 
 BUILT_IN = (16, 4, 512, 256)  # E, K, D, F
+FP8_TOLERANCE = 6e-2  # fp8 rounds activations too.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", metavar="ID", help="a checkpoint's folder or Hugging Face id")
-    add("--layer", metavar="N", type=int, help="which of the model's layers (default: 0)")
+    add("--layer", metavar="N", type=int, help="which of the model's layers (default: first MoE)")
     add("--text", metavar="FILE", type=Path, help="text to run the model on, instead of a sample")
     add("--tokens", type=positive, default=256, help="how many to run, at most (default: 256)")
     add("--dtype", choices=DTYPES, help="default: the checkpoint's, or bfloat16")
+    add_format(add)
     add("--backend", choices=BACKENDS, help="default: pallas where it can run, else xla")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.model is None and (args.layer is not None or args.text is not None):
         raise ValueError("--layer and --text belong to a real model. Name one with --model.")
+    check_format(args)
     text = recording.TEXT if args.text is None else _read_text(args.text)
-    index = args.layer or 0
-    layer = _built_in_layer() if args.model is None else load_layer(args.model, index)
-    dtype = args.dtype or layer.experts.w2.dtype.name  # type: ignore[union-attr]
-    layer = jax.tree.map(lambda array: array.astype(dtype), layer)
-    experts, width, expert_width = layer.experts.w2.shape
+    index, loaded = _load(args)
+    layer = _quantised(loaded, args) if args.format else loaded
+    dtype, (expert_width, width) = _dtype(layer), in_out(layer.experts.w2, layer.experts.layout)
     name = "built-in" if args.model is None else f"{index} of {args.model}"
-    sizes = f"E={experts}, K={layer.router.top_k}, D={width}, F={expert_width}, {dtype}"
-    print_fields({"layer": f"{name} ({sizes})"})
+    sizes = f"E={len(layer.router_weight)}, K={layer.router.top_k}, D={width}, F={expert_width}"
+    print_fields({"layer": f"{name} ({', '.join([sizes, dtype, *_formats(layer)])})"})
 
     recorded = None
-    missing = [name for name in ("torch", "transformers") if not importlib.util.find_spec(name)]
-    if args.model is None or missing:
+    if (reason := _why_seeded(args, loaded)) is not None:
         x = _normal(3, args.tokens, width).astype(dtype)
-        reason = f" (real text needs: pip install {' '.join(missing)})" if args.model else ""
         print_fields({"input": f"{len(x)} seeded tokens{reason}"})
     else:
         print("Recording the layer's input with transformers...", file=sys.stderr)
-        recorded = recording.record(args.model, index, text, args.tokens, dtype)
+        token_ids, source = _token_ids(args, text)
+        recorded = recording.record(args.model, index, token_ids, dtype)
         x = recorded.x
-        print_fields({"input": f"{len(x)} tokens of {args.text or 'the Gettysburg Address'}"})
+        print_fields({"input": f"{len(x)} {source}"})
 
     passed = _run_layer(layer, x, args.backend)
+    if args.format:
+        loss = relative_error(_oracle(layer, x), _oracle(loaded, x))
+        print_fields({"rounding": f"{loss:.1e} from the weights' rounding to {args.format}"})
     if recorded is not None:
-        passed &= _compare(layer, recorded, args.backend)
+        passed &= _compare(loaded, recorded, args.backend)
     return 0 if passed else 1
+
+
+def _load(args: argparse.Namespace) -> tuple[int, Layer]:
+    """The layer's number, and the layer with its plain arrays in one dtype."""
+    if args.model is None:
+        index, layer, dtype = 0, _built_in_layer(), "bfloat16"
+    else:
+        config = read_config(args.model)
+        index = config.moe_layers[0] if args.layer is None else args.layer
+        layer = load_layer(args.model, index)
+        dtype = getattr(layer.experts.w2, "dtype", config.dtype).name
+
+    def is_kept(node: object) -> bool:
+        """A rounded scale would change the weights, and a rounded selection bias the choice."""
+        return isinstance(node, QuantizedWeight | Router)
+
+    def cast(node: Any) -> Any:
+        return node if is_kept(node) else node.astype(args.dtype or dtype)
+
+    return index, jax.tree.map(cast, layer, is_leaf=is_kept)
+
+
+def _quantised(layer: Layer, args: argparse.Namespace) -> Layer:
+    if scheme := scheme_of(layer.experts.w2):
+        raise ValueError(f"{args.model} is already in {scheme.format}. Leave --format out.")
+    return dataclasses.replace(layer, experts=layer.experts.quantize(args.format, group=args.group))
+
+
+def _dtype(layer: Layer) -> str:
+    return layer.router_weight.dtype.name
+
+
+def _formats(layer: Layer) -> list[str]:
+    groups = filter(None, (layer.experts, layer.shared))
+    weights = (weight for experts in groups for weight in (*w1_arrays(experts), experts.w2))
+    return sorted({weight.format for weight in weights if isinstance(weight, QuantizedWeight)})
+
+
+def _why_seeded(args: argparse.Namespace, layer: Layer) -> str | None:
+    """None if the input can be recorded."""
+    if args.model is None:
+        return ""
+    if missing := [n for n in ("torch", "transformers") if not importlib.util.find_spec(n)]:
+        reason = f"real text needs: pip install {' '.join(missing)}"
+    elif _formats(layer):
+        reason = "real text needs a checkpoint that is not quantised"
+    else:
+        return None
+    if args.text is not None:
+        raise ValueError(f"--text cannot be used: {reason}.")
+    return f" ({reason})"
+
+
+def _token_ids(args: argparse.Namespace, text: str) -> tuple[list[int], str]:
+    """The ids to run, and what they are."""
+    try:
+        token_ids = recording.tokenize(args.model, text)
+    except ValueError as error:
+        if args.text is not None:
+            raise
+        token_ids = recording.seeded_ids(args.model, args.tokens)
+        print(error, file=sys.stderr)
+        return token_ids, "seeded token ids (no usable tokenizer)"
+    return token_ids[: args.tokens], f"tokens of {args.text or 'the Gettysburg Address'}"
+
+
+@jax.jit
+def _oracle(layer: Layer, x: Array) -> Array:
+    y = reference.fused_moe(x, layer.logits(x), layer.experts, layer.router)
+    if layer.shared is None:
+        return y
+    routing = shared_routing(x, layer.shared, layer.shared_gate)
+    return y + reference.fused_experts(x, routing, layer.shared)
 
 
 def _run_layer(layer: Layer, x: Array, backend: str | None) -> bool:
@@ -82,14 +162,17 @@ def _run_layer(layer: Layer, x: Array, backend: str | None) -> bool:
     print_fields(
         {"time": f"{typical * 1e3:.3f} ms with dispatch; the first call took {first:.1f} s"}
     )
-    expected = jax.jit(reference.fused_moe)(x, layer.logits(x), layer.experts, layer.router)
-    return _verdict("error", relative_error(call(layer, x), expected), x, "the float32 oracle")
+    fp8 = any(format.startswith("fp8") for format in _formats(layer))
+    bound = FP8_TOLERANCE if fp8 else TOLERANCES[x.dtype.name]
+    error = relative_error(call(layer, x), _oracle(layer, x))
+    return _verdict("error", error, bound, "the float32 oracle")
 
 
 def _compare(layer: Layer, recorded: Recording, backend: str | None) -> bool:
     x, result = recorded.x, recording.compare(layer, recorded, backend)
-    passed = _verdict("experts", result.output_error, x, "transformers' experts on its routing")
-    passed &= _verdict("weights", result.weight_error, x, "transformers' routing weights")
+    bound = TOLERANCES[x.dtype.name]
+    passed = _verdict("experts", result.output_error, bound, "transformers' experts on its routing")
+    passed &= _verdict("weights", result.weight_error, bound, "transformers' routing weights")
     same = len(x) - result.near_ties - result.misrouted
     summary = f"{same} tokens as in transformers, {result.near_ties} near-ties"
     outcome = f", {result.misrouted} others: FAILED" if result.misrouted else ": ok"
@@ -97,8 +180,7 @@ def _compare(layer: Layer, recorded: Recording, backend: str | None) -> bool:
     return passed and not result.misrouted
 
 
-def _verdict(name: str, error: float, x: Array, against: str) -> bool:
-    bound = TOLERANCES[x.dtype.name]
+def _verdict(name: str, error: float, bound: float, against: str) -> bool:
     outcome = "ok" if error < bound else "FAILED"
     print_fields({name: f"{error:.1e} against {against} (bound {bound:.0e}): {outcome}"})
     return error < bound

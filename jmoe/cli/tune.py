@@ -16,12 +16,14 @@ import jax.numpy as jnp
 from tqdm import tqdm
 
 from jmoe import activations
-from jmoe.api import fused_moe
+from jmoe.api import fused_experts, fused_moe
 from jmoe.checkpoint import read_config
-from jmoe.cli.common import positive
+from jmoe.checkpoint.exports import Quantization
+from jmoe.cli.common import add_format, check_format, positive, whole
 from jmoe.cli.show import print_entries
 from jmoe.experts import DTYPES, GATES, LAYOUTS, Experts, weight_shape
-from jmoe.routing import Router
+from jmoe.lora import LoRA
+from jmoe.routing import Router, Routing
 from jmoe.tuning import buckets, folders
 from jmoe.tuning.api import find_tasks
 from jmoe.tuning.key import key_of
@@ -35,30 +37,38 @@ _SIZES = ("experts", "top_k", "model_width", "expert_width")
 
 @dataclasses.dataclass(frozen=True)
 class _Layer:
-    """Each field is an option, and is otherwise read from the model's configuration."""
+    """Each field comes from its option, or else from the model's configuration."""
 
     experts: int
     top_k: int
     model_width: int
     expert_width: int
+    shared_width: int = 0
     dtype: Any = "bfloat16"
     activation: str = "silu"
     gate: str | None = "first"
+    layout: str = "out_in"
     biases: bool = False
     weight_on_input: bool = False
+    quantization: Quantization = dataclasses.field(default_factory=Quantization)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the layer (options override the model's values)").add_argument
-    add("--model", metavar="ID", help="a checkpoint's folder or Hugging Face id")
+    add("named", metavar="MODEL", nargs="?", help="a checkpoint's folder or Hugging Face id")
+    add("--model", metavar="ID", help="the same as MODEL")
     for name, letter in zip(_SIZES, "EKDF", strict=True):
         add(_option(name), metavar=letter, type=positive)
+    add("--shared-width", metavar="F", type=whole, help="of the shared expert, or 0 to skip it")
     add("--dtype", choices=DTYPES, help="default: bfloat16")
     add("--activation", choices=activations.NAMES, help="default: silu")
     add("--gate", choices=[*(gate or "none" for gate in GATES), "pair"], help="default: first")
     add("--biases", action="store_true", default=None, help="both projections have a bias")
     add("--weight-on-input", action="store_true", default=None, help="as in Llama-4")
-    add("--layout", choices=LAYOUTS, default="out_in", help="default: out_in, as in checkpoints")
+    add("--layout", choices=LAYOUTS, help="default: out_in, as in torch")
+    add_format(add, "none")
+    add("--lora-rank", metavar="R", type=positive, help="of adapters on both projections")
+    add("--adapters", metavar="L", type=positive, help="how many share a batch (default: 1)")
 
     add = parser.add_argument_group("how it is run").add_argument
     add("--tp", metavar="N", type=positive, default=1, help="GPUs that share each expert's width")
@@ -77,6 +87,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.min_tokens > args.max_tokens:
         raise ValueError(f"--min-tokens {args.min_tokens} is above --max-tokens {args.max_tokens}.")
+    if args.adapters and not args.lora_rank:
+        raise ValueError("--adapters needs their rank. Give it with --lora-rank.")
+    check_format(args)
     tasks = _tasks(_layer(args), args)
     path = (args.output or (folders.user_folder() or Path()) / FILE_NAME).expanduser()
     Table().save(path)  # Fails now, not minutes from now, if the file cannot take the results.
@@ -104,61 +117,116 @@ def run(args: argparse.Namespace) -> int:
 def _layer(args: argparse.Namespace) -> _Layer:
     names = [field.name for field in dataclasses.fields(_Layer)]
     values = {}
-    if args.model is not None:
-        config = read_config(args.model)
+    models = [model for model in (args.named, args.model) if model is not None]
+    if len(models) > 1:
+        raise ValueError(f"Name one model, got {args.named} and {args.model}.")
+    if models:
+        config = read_config(models[0])
         values = {name: getattr(config, name) for name in names}
-    values |= {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    values |= {name: getattr(args, name) for name in names if vars(args).get(name) is not None}
     if absent := [_option(name) for name in _SIZES if name not in values]:
         raise ValueError(f"Name a --model, or give its sizes. Missing: {', '.join(absent)}.")
     if values.get("gate") == "none":
         values["gate"] = None
+    if args.format:
+        values["quantization"] = Quantization()
     return _Layer(**values)
 
 
 def _tasks(layer: _Layer, args: argparse.Namespace) -> list[Task]:
     """Traces the call that each rank makes, so that the keys are those of a real one."""
-    if layer.expert_width % args.tp:
-        raise ValueError(f"--tp {args.tp} must divide the expert width, {layer.expert_width}.")
+    for name, width in ("expert", layer.expert_width), ("shared", layer.shared_width):
+        if width % args.tp:
+            raise ValueError(f"--tp {args.tp} must divide the {name} width, {width}.")
     if args.ep > layer.experts:
         raise ValueError(f"--ep {args.ep} is more than the {layer.experts} experts.")
     token_counts = buckets(args.max_tokens, args.min_tokens)
+    tokens = token_counts[0]
 
     def array(*shape: int, dtype: Any = layer.dtype) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype)
 
-    def total(x: Any, experts: Experts, logits: Any, expert_map: Any) -> Any:
+    def total(x: Any, experts: Experts, logits: Any, options: dict[str, Any]) -> Any:
         router = Router(layer.top_k)
-        out = fused_moe(x, logits, experts, router, expert_map=expert_map, backend=args.backend)
-        return out.sum()
+        return fused_moe(x, logits, experts, router, **options, backend=args.backend).sum()
+
+    def shared_total(x: Any, experts: Experts, routing: Routing) -> Any:
+        return fused_experts(x, routing, experts, backend=args.backend).sum()
+
+    def find(function: Any, *arguments: Any) -> list[Task]:
+        function = jax.grad(function) if args.backward else function
+        return find_tasks(function, (array(tokens, layer.model_width), *arguments), token_counts)
 
     tasks = []
     # Where the experts do not divide evenly, some ranks hold one more than others.
     for held in sorted({layer.experts // args.ep, -(-layer.experts // args.ep)}):
-        arguments = (
-            array(token_counts[0], layer.model_width),
-            _experts(dataclasses.replace(layer, experts=held), args.tp, args.layout),
-            array(token_counts[0], layer.experts, dtype=jnp.float32),
-            array(layer.experts, dtype=jnp.int32) if args.ep > 1 else None,
+        part = dataclasses.replace(layer, experts=held, expert_width=layer.expert_width // args.tp)
+        experts, options = _experts(part), {}
+        if args.format not in (None, "none"):
+            experts = jax.eval_shape(lambda e: e.quantize(args.format, group=args.group), experts)
+        if args.ep > 1:
+            options["expert_map"] = array(layer.experts, dtype=jnp.int32)
+        if args.lora_rank:
+            options["lora"] = _lora(part, args.adapters or 1, args.lora_rank)
+            options["adapter_ids"] = array(tokens, dtype=jnp.int32)
+        tasks += find(total, experts, array(tokens, layer.experts, dtype=jnp.float32), options)
+    if layer.shared_width:
+        shared = _Layer(
+            experts=1,
+            top_k=1,
+            model_width=layer.model_width,
+            expert_width=layer.shared_width // args.tp,
+            dtype=layer.dtype,
+            activation=layer.activation,
+            quantization=Quantization() if layer.quantization.spares_shared else layer.quantization,
         )
-        tasks += find_tasks(jax.grad(total) if args.backward else total, arguments, token_counts)
+        routing = Routing(array(tokens, 1, dtype=jnp.float32), array(tokens, 1, dtype=jnp.int32))
+        tasks += find(shared_total, _experts(shared), routing)
     return tasks
 
 
-def _experts(layer: _Layer, tp: int, layout: str) -> Experts:
+def _experts(layer: _Layer) -> Experts:
     array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=layer.dtype)
-    count, model, hidden = layer.experts, layer.model_width, layer.expert_width // tp
+    count, model, hidden = layer.experts, layer.model_width, layer.expert_width
     outputs, pair = hidden * (2 if layer.gate else 1), layer.gate == "pair"
-    w1 = array(weight_shape(count, model, hidden if pair else outputs, layout))
+    halves = 2 if layer.gate in ("first", "last") else 1
+    w1 = _weight(layer, model, hidden if pair else outputs, halves)
     return Experts(
         (w1, w1) if pair else w1,
-        array(weight_shape(count, hidden, model, layout)),
+        _weight(layer, hidden, model, 1),
         bias1=array((count, outputs)) if layer.biases else None,
         bias2=array((count, model)) if layer.biases else None,
         activation=layer.activation,
         gate="first" if pair else layer.gate,
-        layout=layout,
+        layout=layer.layout,
         weight_on_input=layer.weight_on_input,
     )
+
+
+def _weight(layer: _Layer, inputs: int, outputs: int, sections: int) -> Any:
+    """As `load_layer` gives it."""
+    if not (exports := layer.quantization.exports):
+        shape = weight_shape(layer.experts, inputs, outputs, layer.layout)
+        return jax.ShapeDtypeStruct(shape, layer.dtype)
+    if len({(export.format, export.group) for export in exports}) > 1:
+        formats = ", ".join(export.format for export in exports)
+        raise ValueError(f"The model mixes formats ({formats}). Name the experts' with --format.")
+    arrays = {
+        field: jax.ShapeDtypeStruct(
+            () if field == "input_scale" else piece.joined_shape(layer.experts, sections),
+            piece.dtype or layer.dtype,
+        )
+        for field, piece in exports[0].pieces(outputs // sections, inputs).items()
+    }
+    return exports[0].weight(arrays, sections)
+
+
+def _lora(layer: _Layer, adapters: int, rank: int) -> LoRA:
+    model, hidden = layer.model_width, layer.expert_width
+    outputs = hidden * (2 if layer.gate else 1)
+    matrices = (rank, model), (outputs, rank), (rank, hidden), (model, rank)
+    array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=layer.dtype)
+    return LoRA(*(array((adapters, layer.experts, *matrix)) for matrix in matrices))
 
 
 def _option(name: str) -> str:

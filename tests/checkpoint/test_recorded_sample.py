@@ -23,7 +23,8 @@ def save_sample(path, model="ibm-granite/granite-3.1-1b-a400m-instruct", index=1
     layer = jmoe.load_layer(model, int(index))
     count = len(layer.router_weight)
     held = range(1, count, 2)
-    recorded = recording.record(model, int(index), recording.TEXT, 256, "bfloat16", held)
+    token_ids = recording.tokenize(model, recording.TEXT)[:256]
+    recorded = recording.record(model, int(index), token_ids, "bfloat16", held)
     experts = jax.tree.map(lambda w: w[1::2].astype(jnp.bfloat16), layer.experts)
     arrays = {
         "router_weight": layer.router_weight.astype(jnp.bfloat16),

@@ -20,21 +20,17 @@ def model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def command(capsys):
-    def command(*arguments, status=0):
-        assert cli.main([str(argument) for argument in arguments]) == status
-        out, err = capsys.readouterr()
-        return dict(line.split(maxsplit=1) for line in out.splitlines()) | {"stderr": err}
-
-    return command
-
-
 def test_the_built_in_layer(command):
     fields = command("run", "--tokens", 8, "--backend", "xla")
     assert fields["backend"] == "xla" and fields["tactic"].endswith("(heuristic)")
     assert 1e-4 < float(fields["error"].split()[0]) < 1e-2
     assert float(fields["time"].split()[0]) > 0
+
+
+def test_a_format_is_checked_and_its_rounding_shown(command):
+    fields = command("run", "--tokens", 8, "--format", "int4", "--group", 32)
+    assert "int4" in fields["layer"] and fields["error"].endswith("(bound 1e-02): ok")
+    assert 0.05 < float(fields["rounding"].split()[0]) < 0.25
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -84,6 +80,8 @@ def test_without_transformers_the_input_is_seeded(command, model, monkeypatch):
         ("--model {model} --layer 3", "layers 0 to 2"),
         ("--model {model} --text {model}/absent", "No such file"),
         ("--model {model} --text {model}/model.safetensors", "not UTF-8"),
+        ("--group 32", "Name one with --format"),
+        ("--format mxfp4 --group 64", "has groups of 32"),
         ("--backend pallas --dtype float32", "cannot run"),
     ],
 )

@@ -1,0 +1,196 @@
+"""`load_lora` against the experts of the PEFT model that saved each adapter."""
+
+import dataclasses
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import jmoe
+from tests.checkpoint import adapters, tiny
+from tests.checkpoint.adapters import BOTH
+from tests.layers import assert_close, on_cpu
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((18, tiny.WIDTH), np.float32)
+ROUTING = jmoe.Routing(RNG.random((18, 2), np.float32), np.arange(36).reshape(18, 2) % 6)
+QWEN, MIXTRAL = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+SQUARE = {"intermediate_size": tiny.WIDTH // 2}  # As in Granite, w1 is then square.
+GATE_UP = {"target_parameters": ["gate_up_proj"]}
+
+
+@on_cpu
+def run(experts, lora, adapter_ids=None):
+    return jmoe.fused_experts(X, ROUTING, experts, lora=lora, adapter_ids=adapter_ids)
+
+
+def output_of(block):
+    weights, ids = map(torch.tensor, ROUTING)
+    return block.experts(torch.tensor(X), ids, weights).detach().numpy()
+
+
+def adapt(folder, family="qwen3_moe", changes=(), linears=None, **options):
+    """Saves an adapter. Gives layer 1's experts, and their output before and after."""
+    model = tiny.build(family, **dict(changes))
+    model.save_pretrained(folder / "base")
+    block = tiny.blocks(model)[1]
+    before = output_of(block)
+    adapters.save(
+        folder, adapters.with_linear_experts(model, linears) if linears else model, **options
+    )
+    return jmoe.load_layer(folder / "base", 1).experts, before, output_of(block)
+
+
+CASES = {
+    "fused": BOTH,
+    "square": BOTH | {"family": "granitemoe", "changes": SQUARE},
+    "square alone": GATE_UP | {"family": "granitemoe", "changes": SQUARE},
+    "down alone": {"target_parameters": ["down_proj"], "target_modules": ["q_proj"]},
+    "interleaved": BOTH | {"family": "gpt_oss", "changes": {"intermediate_size": tiny.WIDTH}},
+    "rsLoRA and patterns": BOTH
+    | {"use_rslora": True, "rank_pattern": {r"1\.mlp\.experts\.down_proj": 5}}
+    | {"alpha_pattern": {"layers.2.*": 1, "gate_up_proj": 2.5}},
+    "rewritten by PEFT": {"target_modules": QWEN},
+    "linears": {"linears": QWEN, "target_modules": QWEN, "use_rslora": True}
+    | {"rank_pattern": {"2.up_proj": 6, "down_proj": 2}, "alpha_pattern": {"4.gate_proj": 9}},
+    "some linears": {"family": "mixtral", "linears": MIXTRAL, "target_modules": r".*[14]\.w[23]"},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_adapter_gives_pefts_output(tmp_path, case):
+    experts, before, after = adapt(tmp_path, **CASES[case])
+    assert np.linalg.norm(after - before) > 0.03 * np.linalg.norm(before)
+    assert_close(run(experts, jmoe.load_lora(tmp_path, 1, experts=experts)), after, 1e-5)
+
+
+def test_llama4_whose_weights_peft_takes_the_other_way_round(tmp_path):
+    model = tiny.save(tmp_path, family="llama4_text")
+    block, experts = tiny.blocks(model)[1], jmoe.load_layer(tmp_path, 1).experts
+    adapters.save(tmp_path / "adapter", model, **BOTH).merge_and_unload()
+    lora = jmoe.load_lora(tmp_path / "adapter", 1, experts=experts)
+    merged = [experts.w1 + (lora.b1 @ lora.a1)[0].mT, experts.w2 + (lora.b2 @ lora.a2)[0].mT]
+    assert_close(merged, [p.detach().numpy() for p in block.experts.parameters()], 1e-6)
+
+
+def test_adapters_of_every_kind_share_a_batch(tmp_path):
+    cases = [BOTH | {"r": 7}, CASES["linears"], {"target_modules": ["q_proj"]}, CASES["down alone"]]
+    folders = [tmp_path / str(number) for number in range(len(cases))]
+    results = [adapt(folder, **case) for folder, case in zip(folders, cases, strict=True)]
+    experts, before, _ = results[0]
+    ids = np.arange(len(X)) % 5 - 1
+    expected = np.stack([*(after for *_, after in results), before])[ids, np.arange(len(X))]
+    assert_close(run(experts, jmoe.load_lora(folders, 1, experts=experts), ids), expected, 1e-5)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, *adapt(folder, "granitemoe", SQUARE, **BOTH)
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved[0], tmp_path / "adapter")
+
+
+@pytest.fixture
+def experts(saved):
+    return saved[1]
+
+
+def edit_tensors(folder, change):
+    tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+    safetensors.torch.save_file(change(tensors), folder / WEIGHTS)
+
+
+def test_experts_with_the_gate_last(saved, folder, experts):
+    turned = dataclasses.replace(experts, w1=np.roll(experts.w1, 64, axis=1), gate="last")
+    assert_close(run(turned, jmoe.load_lora(folder, 1, experts=turned)), saved[3], 1e-5)
+
+
+def test_older_peft_swapped_the_factors(folder, experts):
+    def swap(tensors):
+        swapped = {}
+        for a in (name for name in tensors if "lora_A" in name):
+            b = a.replace("lora_A", "lora_B")
+            swapped[a] = tensors[b].unflatten(1, (3, 6)).permute(2, 1, 0).reshape(18, -1)
+            swapped[b] = tensors[a].unflatten(0, (6, 3)).permute(2, 1, 0).reshape(-1, 18)
+        return {name: tensor.contiguous() for name, tensor in swapped.items()}
+
+    def products():
+        lora = jax.device_get(jmoe.load_lora(folder, 1, experts=experts))
+        return lora.b1 @ lora.a1, lora.b2 @ lora.a2
+
+    expected = products()
+    edit_tensors(folder, swap)
+    tiny.edit_config(folder, CONFIG, peft_version="0.18.1")
+    assert_close(products(), expected, 1e-6)
+
+    edit_tensors(folder, lambda t: {n.replace(".base_layer", ""): t[n] for n in t if "_layer" in n})
+    tiny.edit_config(folder, CONFIG, **GATE_UP)
+    with pytest.raises(ValueError, match="only a square weight"):
+        products()
+
+
+def test_the_dtype_follows_the_experts(folder, experts):
+    quantised = jax.eval_shape(lambda experts: experts.quantize("int4"), experts)
+    assert jmoe.load_lora(folder, 1, experts=experts).a1.dtype == jnp.float32
+    assert jmoe.load_lora(folder, 1, experts=quantised).a1.dtype == jnp.bfloat16
+    assert jmoe.load_lora(folder, 1, experts=quantised, dtype="float16").b2.dtype == jnp.float16
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"peft_type": "LOHA"}, "peft_type must be one of LORA, got 'LOHA'"),
+        ({"use_dora": True}, "use_dora is True, but jmoe runs only"),
+        ({"lora_bias": True}, "lora_bias is True"),
+        ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens is"),
+        ({"layer_replication": [[0, 2]]}, "layer_replication is"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
+        ({"future_config": {"on": 1}}, "future_config is"),
+        ({"r": 4}, r"\(18, 64\) .* call for floats \(24, 64\)"),
+        ({"r": 513}, "rank 513, but jmoe takes at most 512"),
+        ({"rank_pattern": {"(": 2}}, "no regular expression"),
+        ({"target_parameters": ["down_proj"]}, "base_layer.lora_A.weight, which is no LoRA factor"),
+    ],
+)
+def test_refusals_name_the_cause(folder, experts, changes, message):
+    tiny.edit_config(folder, CONFIG, **changes)
+    with pytest.raises(ValueError, match=message):
+        jmoe.load_lora(folder, 1, experts=experts)
+
+
+@pytest.mark.parametrize("case", ["fused", "linears"])
+def test_an_adapter_of_another_model(tmp_path, case):
+    adapt(tmp_path, **CASES[case])
+    for count, model, hidden in (5, 128, 48), (7, 128, 48), (6, 64, 48), (6, 128, 64), (6, 48, 128):
+        other = jmoe.Experts(np.ones((count, model, 2 * hidden)), np.ones((count, hidden, model)))
+        with pytest.raises(ValueError, match=r"Is it an adapter of this model\?"):
+            jmoe.load_lora(tmp_path, 1, experts=other, dtype="float32")
+
+
+def test_an_adapted_router_or_shared_expert_is_skipped_only_if_asked(tmp_path):
+    experts, _, _ = adapt(tmp_path, "qwen2_moe", target_modules=["shared_expert.up_proj"], **BOTH)
+    with pytest.raises(ValueError, match=r"also adapts .*shared_expert.* routed_only=True"):
+        jmoe.load_lora(tmp_path, 1, experts=experts)
+    assert jmoe.load_lora(tmp_path, 1, experts=experts, routed_only=True).a2.shape == (1, 6, 3, 48)
+
+
+def test_an_adapter_is_never_silently_empty(folder, experts):
+    with pytest.raises(ValueError, match=r"layer 3 are not adapted .* layers 0, 1, 2 are"):
+        jmoe.load_lora(folder, 3, experts=experts)
+    with pytest.raises(ValueError, match="at least one adapter"):
+        jmoe.load_lora([], 1, experts=experts)
+    edit_tensors(folder, lambda t: {name.replace(".layers.", ".h."): t[name] for name in t})
+    with pytest.raises(ValueError, match="in no block that jmoe knows"):
+        jmoe.load_lora(folder, 1, experts=experts)
+    (folder / WEIGHTS).rename(folder / "adapter_model.bin")
+    with pytest.raises(ValueError, match="Only safetensors"):
+        jmoe.load_lora(folder, 1, experts=experts)

@@ -1,0 +1,123 @@
+"""`jmoe run` and `jmoe tune` on each family of models."""
+
+import dataclasses
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+
+import jmoe
+from jmoe import cli
+from jmoe.tuning.api import find_tasks
+from tests.checkpoint import adapters, quantisers, tiny
+
+CHECKS = ("error", "experts", "weights", "routing")
+
+
+def test_run_on_experts_that_see_weighted_inputs(command, tmp_path):
+    tiny.save(tmp_path, torch.bfloat16, "llama4")
+    fields = command("run", "--model", tmp_path, "--tokens", 64)
+    assert fields["layer"].startswith("1 of")  # The first that has experts.
+    assert fields["input"] == "64 tokens of the Gettysburg Address"
+    assert all(fields[name].endswith(": ok") for name in CHECKS)
+
+
+def test_run_keeps_a_checkpoint_quantised(command, tmp_path):
+    tiny.save(tmp_path, torch.bfloat16, "qwen3_moe")
+    quantisers.export(tmp_path, quantisers.fp8_block)
+    fields = command("run", "--model", tmp_path, "--tokens", 8)
+    assert "bfloat16, fp8_block" in fields["layer"] and "not quantised" in fields["input"]
+    assert fields["error"].endswith("(bound 6e-02): ok")
+    refused = command("run", "--model", tmp_path, "--format", "int4", status=2)
+    assert "already in fp8_block" in refused["stderr"]
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch):
+    """The problems that `jmoe tune` searches for a model."""
+
+    def tuned(model, options=""):
+        searched = []
+        monkeypatch.setattr(cli.tune, "search", lambda tasks: searched.extend(tasks) or [])
+        options += " --min-tokens 8 --max-tokens 8 --backend xla -o"
+        cli.main(["tune", str(model), *options.split(), str(tmp_path / "table.json")])
+        return [task.problem for task in searched]
+
+    return tuned
+
+
+def posed(layer, **options):
+    x = jax.ShapeDtypeStruct((8, tiny.WIDTH), jnp.bfloat16)
+    tasks = find_tasks(lambda layer, x, o: layer(x, backend="xla", **o), (layer, x, options))
+    assert len(tasks) == 1 + (layer.shared is not None)
+    return [task.problem for task in tasks]
+
+
+@pytest.mark.parametrize(
+    ("family", "quantiser", "spare"),
+    [
+        ("gpt_oss", None, None),
+        ("gpt_oss", quantisers.gpt_oss_mxfp4, None),
+        ("llama4", None, None),
+        ("deepseek_v3", quantisers.fp8_block, None),
+        ("kimi_k2", quantisers.int4, "shared_experts"),
+        ("qwen2_moe", quantisers.renamed_nvfp4, "shared_expert_gate"),
+    ],
+)
+def test_tune_searches_the_problems_that_the_layer_poses(tuned, tmp_path, family, quantiser, spare):
+    tiny.save(tmp_path, torch.bfloat16, family, {"moe_intermediate_size": 64})
+    if quantiser:
+        quantisers.export(tmp_path, quantiser, spare)
+    assert tuned(tmp_path) == posed(jmoe.load_layer(tmp_path, 1))
+
+
+def test_tune_takes_a_format_and_adapters(tuned, tmp_path):
+    model = tiny.save(tmp_path, torch.bfloat16, "mixtral")
+    layer = jmoe.load_layer(tmp_path, 1)
+    experts = jax.eval_shape(lambda experts: experts.quantize("int4", group=32), layer.experts)
+    expected = posed(dataclasses.replace(layer, experts=experts))
+    assert tuned(tmp_path, "--format int4 --group 32") == expected != posed(layer)
+
+    adapters.save(tmp_path, model, **adapters.BOTH)
+    lora = jmoe.load_lora([tmp_path] * 2, 1, experts=layer.experts)
+    expected = posed(layer, lora=lora, adapter_ids=jnp.zeros(8, int))
+    assert tuned(tmp_path, "--lora-rank 3 --adapters 2") == expected != posed(layer)
+
+
+def test_recording_needs_no_later_shard(tmp_path):
+    tiny.save(tmp_path, torch.bfloat16, "kimi_k25", max_shard_size="100kB")
+    shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    early = re.compile(r"language_model\.model\.(embed_tokens|\w+\.[01])\.")
+    later = set(shards.values()) - {file for name, file in shards.items() if early.match(name)}
+    assert later
+    for file in later:
+        (tmp_path / file).unlink()
+    assert cli.recording.record(str(tmp_path), 1, [5, 6], "bfloat16").out.shape == (2, tiny.WIDTH)
+
+
+def test_code_in_a_checkpoint_is_never_run(command, tmp_path, monkeypatch):
+    tiny.save(tmp_path, torch.bfloat16, "kimi_k2")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "tokenizer.json").unlink()
+    tiny.edit_config(tmp_path, auto_map={"AutoConfig": "own.Config", "AutoModel": "own.Model"})
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    tiny.edit_config(tmp_path, "tokenizer_config.json", **own)
+    monkeypatch.setattr("builtins.input", lambda _: "y")  # transformers would ask.
+    monkeypatch.setattr(cli.run, "_run_layer", lambda *_: True)  # Slow, and tested elsewhere.
+
+    fields = command("run", "--model", tmp_path, "--tokens", 64)
+    assert fields["input"] == "64 seeded token ids (no usable tokenizer)"
+    assert all(fields[name].endswith(": ok") for name in CHECKS[1:])
+    refused = command("run", "--model", tmp_path, "--text", tmp_path / "own.py", status=2)
+    assert "has no tokenizer" in refused["stderr"]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_earlier_layer_that_does_not_fit_is_not_made_up(command, tmp_path):
+    tiny.save(tmp_path, torch.bfloat16, "qwen3_moe")
+    tiny.edit_config(tmp_path, intermediate_size=32)
+    error = command("run", "--model", tmp_path, status=2)["stderr"]
+    assert "no model.layers.0.mlp.down_proj.weight that fits" in error
