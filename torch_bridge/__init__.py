@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from torch_bridge.layers import grouped_mm
+from torch_bridge.patching.model import patch
 from torch_bridge.transformers import register_transformers
 from torch_bridge.vllm.experts import fused_experts, fused_moe
 from torch_bridge.vllm.routing import (
@@ -27,6 +28,7 @@ __all__ = [
     "grouped_mm",
     "grouped_topk",
     "moe_align_block_size",
+    "patch",
     "register_transformers",
     "to_jax",
     "to_torch",

@@ -23,7 +23,7 @@ from torch_bridge.library import Op
 from torch_bridge.lowering import Spec, lower, precision_for
 from torch_bridge.tuning import measuring
 
-PER_TOKEN = frozenset({"x", "weights", "ids", "logits", "mask", "lhs"})
+PER_TOKEN = frozenset({"x", "weights", "ids", "logits", "mask", "lhs", "adapter_ids"})
 
 
 class Signature(NamedTuple):

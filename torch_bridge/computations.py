@@ -15,8 +15,10 @@ from jax import Array, lax
 
 from jmoe import api, backends, device
 from jmoe.activations import ActivationSpec, SwiGLU
-from jmoe.experts import Experts
+from jmoe.experts import Experts, Weight
+from jmoe.lora import LoRA
 from jmoe.operands import Gradients, LayerOperands, MatmulOperands, RouteOperands
+from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import Router, Routing
 from jmoe.transforms import passes
 from jmoe.transforms.passes import Direction, Options, Pass
@@ -54,10 +56,28 @@ class _Alignment(Computation):
         return list(align.align_blocks(call, chosen.backend)), None
 
 
-def _layer(call: Call, routing: Routing | RouteOperands) -> LayerOperands:
+class _General(Computation):
+    def backward(
+        self, call: Call, chosen: Pass, saved: Any, cotangent: Array, wanted: frozenset[str]
+    ) -> Gradients:
+        """The op has two tensors where jmoe has a (gate, up) pair."""
+        for name, format in ("w1", call.format1), ("w2", call.format2):
+            if format and name in wanted:
+                raise ValueError(f'{name} is in "{format}", which takes no gradient. Detach it.')
+        whole = frozenset(name.removesuffix("_up") for name in wanted)
+        found = super().backward(call, chosen, saved, cotangent, whole)
+        for name in whole & {"a1", "b1"}:
+            if isinstance(found[name], tuple):
+                found[name], found[f"{name}_up"] = found[name]
+        return found
+
+
+def _layer(
+    call: Call, routing: Routing | RouteOperands, w1: Weight, w2: Weight, *adapters: Any
+) -> LayerOperands:
     experts = Experts(
-        call.w1,
-        call.w2,
+        w1,
+        w2,
         bias1=call.bias1,
         bias2=call.bias2,
         activation=_activation(call),
@@ -65,18 +85,47 @@ def _layer(call: Call, routing: Routing | RouteOperands) -> LayerOperands:
         layout=call.layout,
         weight_on_input=call.weight_on_input,
     )
-    operands = api.layer_operands(call.x, routing, experts, call.expert_map)
+    operands = api.layer_operands(call.x, routing, experts, call.expert_map, *adapters)
     return operands._replace(live_tokens=call.live_tokens)
 
 
 def _fused_experts(call: Call) -> LayerOperands:
-    return _layer(call, Routing(call.weights, call.ids))
+    return _layer(call, Routing(call.weights, call.ids), call.w1, call.w2)
 
 
 def _fused_moe(call: Call) -> LayerOperands:
+    return _layer(call, _softmax_routing(call), call.w1, call.w2)
+
+
+def _softmax_routing(call: Call) -> RouteOperands:
+    return RouteOperands(call.logits, Router(call.top_k, renormalize=call.renormalize))
+
+
+def _general(call: Call) -> LayerOperands:
+    routed = call.logits is None
+    if (call.weights is not None, call.ids is not None) != (routed, routed):
+        raise ValueError("The layer takes either weights and ids, or logits and top_k.")
+    routing = Routing(call.weights, call.ids) if routed else _softmax_routing(call)
+    a1 = call.a1 if call.a1_up is None else (call.a1, call.a1_up)
+    b1 = call.b1 if call.b1_up is None else (call.b1, call.b1_up)
+    lora = LoRA(a1, b1, call.a2, call.b2)
+    if not jax.tree.leaves(lora) and call.adapter_ids is not None:
+        raise ValueError("adapter_ids has no meaning without adapters. Pass lora too.")
+    weights = _weight(call, 1, call.halves), _weight(call, 2, None)
     return _layer(
-        call, RouteOperands(call.logits, Router(call.top_k, renormalize=call.renormalize))
+        call, routing, *weights, lora if jax.tree.leaves(lora) else None, call.adapter_ids
     )
+
+
+def _weight(call: Call, number: int, halves: bool | None) -> Weight:
+    names = "scales", "zeros", "global_scale", "input_scale"
+    parts = {name: getattr(call, f"{name}{number}") for name in names}
+    values, format = getattr(call, f"w{number}"), getattr(call, f"format{number}")
+    if format is not None:
+        return QuantizedWeight(format, values, **parts, halves=halves)
+    if jax.tree.leaves(parts):
+        raise ValueError(f"w{number} has scales or zero points, but format{number} is None.")
+    return values
 
 
 def _grouped_matmul(call: Call) -> MatmulOperands:
@@ -92,6 +141,7 @@ def _route(call: Call) -> RouteOperands:
 COMPUTATIONS = {
     "fused_experts": Computation(_fused_experts),
     "fused_moe": Computation(_fused_moe),
+    "layer": _General(_general),
     "grouped_matmul": Computation(_grouped_matmul, saves=False),
     "route": Computation(_route),
     "align_blocks": _Alignment(align.check, overruns=True),

@@ -87,7 +87,7 @@ def capturing(device: torch.device) -> bool:
 
 
 def _pad(tensor: Tensor, spec: Spec) -> Tensor:
-    if len(tensor) == spec.shape[0]:
+    if tensor.shape == spec.shape:
         return tensor
     padded = tensor.new_zeros(spec.shape)
     padded[: len(tensor)] = tensor.detach()

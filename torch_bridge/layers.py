@@ -25,12 +25,18 @@ def prepare(layout: str, rows: Tensor, *weights: Tensor) -> tuple[str, Tensor, l
     """Casts as autocast would for a matmul, and reads transposed weights where they lie."""
     if not weights[0].is_contiguous() and all(map(_is_transposed, weights)):
         layout, weights = _OTHER_LAYOUT[layout], tuple(weight.mT for weight in weights)
-    kind = "cuda" if rows.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(kind):
+    if not torch.is_autocast_enabled("cuda" if rows.is_cuda else "cpu"):
         return layout, rows, list(weights)
-    dtype = torch.get_autocast_dtype(kind)
-    rows, *cast = (t.to(dtype) if _is_castable(t) else t for t in (rows, *weights))
+    rows, *cast = autocast(rows, *weights)
     return layout, rows, cast
+
+
+def autocast(*tensors: Tensor) -> list[Tensor]:
+    kind = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(kind)
+    return [tensor.to(dtype) if _is_castable(tensor) else tensor for tensor in tensors]
 
 
 def grouped_mm(lhs: Tensor, rhs: Tensor, offs: Tensor, *, backend: str | None = None) -> Tensor:
@@ -71,5 +77,5 @@ def _is_transposed(weight: Tensor) -> bool:
 
 
 def _is_castable(tensor: Tensor) -> bool:
-    """Casting fp8 weights would drop their scales, so those are left to be refused."""
+    """Casting fp8 weights would drop their scales, so those are left as they are."""
     return tensor.dtype in (torch.float32, torch.bfloat16, torch.float16)

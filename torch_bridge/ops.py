@@ -58,6 +58,54 @@ def fused_moe(
     return x.new_empty(x.shape)
 
 
+@operation(
+    *("x", "w1", "w2", "weights", "logits", "bias1", "bias2"),
+    *("a1", "a1_up", "b1", "b1_up", "a2", "b2"),
+)
+def layer(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    weights: Tensor | None = None,
+    ids: Tensor | None = None,
+    logits: Tensor | None = None,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    scales1: Tensor | None = None,
+    zeros1: Tensor | None = None,
+    global_scale1: Tensor | None = None,
+    input_scale1: Tensor | None = None,
+    scales2: Tensor | None = None,
+    zeros2: Tensor | None = None,
+    global_scale2: Tensor | None = None,
+    input_scale2: Tensor | None = None,
+    a1: Tensor | None = None,
+    a1_up: Tensor | None = None,
+    b1: Tensor | None = None,
+    b1_up: Tensor | None = None,
+    a2: Tensor | None = None,
+    b2: Tensor | None = None,
+    adapter_ids: Tensor | None = None,
+    top_k: int = 0,
+    renormalize: bool = True,
+    format1: str | None = None,
+    format2: str | None = None,
+    halves: bool | None = None,
+    layout: str = "out_in",
+    gate: str | None = "first",
+    activation: str = "silu",
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    limit: float | None = None,
+    weight_on_input: bool = False,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """Either op above, with quantised weights or adapters. Each argument costs host time."""
+    return x.new_empty(x.shape)
+
+
 @operation("logits")
 def route(
     logits: Tensor,

@@ -19,7 +19,8 @@ from torch_bridge.executables import capturing
 from torch_bridge.library import Op
 from torch_bridge.lowering import Spec
 
-_WEIGHTS = {"w1": "x", "w2": "x", "rhs": "lhs"}  # Each has the dtype of the rows it multiplies.
+# Each weight has the dtype of the rows it multiplies, unless this option gives it a format.
+_WEIGHTS = {"w1": "format1", "w2": "format2", "rhs": None}
 
 _Metadata = tuple[Sequence[int], torch.dtype, torch.device] | None
 
@@ -112,8 +113,11 @@ def _signature(op: Op, options: tuple[Any, ...], metadata: Sequence[_Metadata]) 
     given = {name: m for name, m in zip(op.tensors, metadata, strict=True) if m is not None}
     first, (first_shape, _, device) = next(iter(given.items()))
     op.check_devices(m[2] if m else None for m in metadata)
+    settings: dict[Any, Any] = dict(zip(op.options, options, strict=True))
     for name, (shape, dtype, _) in given.items():
-        if name in PER_TOKEN and len(shape) != (axes := 1 if name == "mask" else 2):
+        if name in PER_TOKEN and len(shape) != (
+            axes := 1 if name in ("mask", "adapter_ids") else 2
+        ):
             raise ValueError(
                 f"{name} must have {axes} axes, tokens first, got shape {tuple(shape)}. Reshape it."
             )
@@ -121,10 +125,11 @@ def _signature(op: Op, options: tuple[Any, ...], metadata: Sequence[_Metadata]) 
             raise ValueError(
                 f"{first} has {first_shape[0]} tokens but {name} has {shape[0]}; they must agree."
             )
-        if name in _WEIGHTS and dtype != given[_WEIGHTS[name]][1]:
+        if name in _WEIGHTS and dtype != given[first][1] and not settings.get(_WEIGHTS[name]):
             raise TypeError(
                 f"{first} is {given[first][1]} but {name} is {dtype}, and they must agree. "
-                "Cast one with .to(), or call under torch.autocast."
+                "Cast one with .to(), or call under torch.autocast. Quantised weights need a "
+                "quant_config."
             )
     specs = tuple(
         (name, Spec(tuple(shape), str(dtype).removeprefix("torch.")))

@@ -37,13 +37,8 @@ def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """An experts module's forward pass. An id past the last expert adds nothing."""
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    w1, w2 = getattr(module, first), module.down_proj
-    biases = (
-        (getattr(module, f"{first}_bias"), module.down_proj_bias)
-        if module.has_bias
-        else (None, None)
-    )
+    (first, second), biases = weight_names(module), biases_of(module)
+    w1, w2 = getattr(module, first), getattr(module, second)
     layout, x, (w1, w2) = prepare(
         "in_out" if module.is_transposed else "out_in", hidden_states, w1, w2
     )
@@ -58,13 +53,25 @@ def experts_forward(
     return y.to(hidden_states.dtype)
 
 
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def biases_of(module: Any) -> tuple[Tensor | None, Tensor | None]:
+    if not module.has_bias:
+        return None, None
+    return getattr(module, f"{weight_names(module)[0]}_bias"), module.down_proj_bias
+
+
 def recognise(module: Any) -> Activation | None:
     """What the module does between its projections, if that is code of transformers' own."""
     if not module.has_gate:
         name = _act_fn(module)
         return None if name is None else Activation(None, name)
     owner = _gate_owner(module)
-    if owner == "_default_apply_gate":
+    if owner == "FP8Experts" and module.swiglu_alpha is not None:
+        return Activation("first", "swiglu", module.swiglu_alpha, 1.0, module.swiglu_limit)
+    if owner == "_default_apply_gate" or (owner == "FP8Experts" and module.limit is None):
         name = _act_fn(module)
         return None if name is None else Activation("first", name)
     if owner == "GptOssExperts":
@@ -75,7 +82,7 @@ def recognise(module: Any) -> Activation | None:
         return Activation("first", "swiglu", module.swiglu_alpha, 1.0, module.swiglu_limit)
     if owner in ("Glm5NextTextExperts", "HYV4Experts"):
         return Activation("first", "swiglu", limit=module.swiglu_limit)
-    if owner == "DeepseekV4Experts" and _act_fn(module) == "silu":
+    if owner in ("DeepseekV4Experts", "FP8Experts") and _act_fn(module) == "silu":
         return Activation("first", "swiglu", limit=module.limit)
     return None
 

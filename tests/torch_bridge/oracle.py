@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -37,6 +38,14 @@ class Place(NamedTuple):
 
 
 CPU, GPU = Place("cpu", torch.float32), Place("cuda", torch.bfloat16)
+
+
+def placed(values, on_cpu):
+    """(place, value) parameters: every value on a GPU, but only some where each costs CI time."""
+    return [
+        *(pytest.param(CPU, value, id=f"cpu-{value}") for value in on_cpu),
+        *(pytest.param(GPU, value, id=f"gpu-{value}", marks=pytest.mark.gpu) for value in values),
+    ]
 
 
 def top_k(logits, k, renormalize=True):

@@ -163,8 +163,8 @@ def test_grouped_mm(place, transposed):
         ({"activation": "situ"}, ValueError, "activation must be one of"),
         ({"activation": "swigluoai_uninterleave"}, ValueError, "gemm1_clamp_limit"),
         ({"global_num_experts": 12}, ValueError, "pass an expert_map"),
-        ({"quant_config": SimpleNamespace(use_fp8_w8a8=True)}, ValueError, "use_fp8_w8a8 is set"),
-        ({"quant_config": SimpleNamespace(w1_scale=torch.ones(E))}, ValueError, "w1_scale is set"),
+        ({"quant_config": SimpleNamespace(use_fp8_w8a8=True)}, ValueError, "has no w1_scale"),
+        ({"quant_config": SimpleNamespace(w1_scale=torch.ones(E))}, ValueError, "exactly one of"),
         ({"quant_config": SimpleNamespace(gemm1_alpha=2.0)}, ValueError, "alpha and beta belong"),
         ({"quant_config": {"w1_bias": None}}, TypeError, "FusedMoEQuantConfig"),
         (

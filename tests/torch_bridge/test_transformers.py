@@ -10,58 +10,15 @@ import torch.nn.functional as F
 import transformers
 
 from tests.torch_bridge import oracle
+from tests.torch_bridge.models import MODELS, experts_of, small_model
 from tests.torch_bridge.oracle import CPU, HIDDEN, D, E, K, assert_close
-from torch_bridge import register_transformers
 from torch_bridge.transformers import recognise
 
-register_transformers()
-
-SMALL = {
-    "vocab_size": 64,
-    "hidden_size": D,
-    "intermediate_size": HIDDEN,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": K,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-}
-MODELS = {
-    "mixtral": {"num_local_experts": E},
-    "qwen3_moe": {"num_experts": E, "moe_intermediate_size": HIDDEN},
-    "olmoe": {"num_experts": E},
-    "gpt_oss": {"num_local_experts": E},
-    "deepseek_v3": {
-        "n_routed_experts": E,
-        "moe_intermediate_size": HIDDEN,
-        "first_k_dense_replace": 0,
-        "n_group": 3,
-        "topk_group": 2,
-        "q_lora_rank": 16,
-        "kv_lora_rank": 16,
-    },
-}
 FAMILIES = sorted(
     path.parent.name
     for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
     if "@use_experts_implementation" in path.read_text()
 )
-
-
-def small_model(name):
-    config = transformers.AutoConfig.for_model(name, **SMALL, **MODELS[name])
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="jmoe")
-    for label, parameter in model.named_parameters():
-        if label.endswith("proj_bias"):
-            torch.nn.init.normal_(parameter)
-    return model.eval()
-
-
-def experts_of(name):
-    return next(m for m in small_model(name).modules() if hasattr(m, "has_gate"))
 
 
 def run(module, implementation, x, ids, weights):

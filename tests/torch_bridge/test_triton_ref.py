@@ -1,4 +1,4 @@
-"""What the Triton reference does beyond agreeing with the oracle: see test_triton_parity.py."""
+"""What the Triton reference does beyond agreeing with the oracle: see the parity tests."""
 
 import enum
 import json
@@ -14,9 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from triton.backends.compiler import GPUTarget
 
-from tests.torch_bridge import oracle
-from tests.torch_bridge.oracle import CPU, assert_close
-from tests.torch_bridge.variants import VARIANTS, adapters, merged_experts, quantized
+from tests.torch_bridge.variants import quantized
 from torch_bridge import triton_ref
 from torch_bridge.triton_ref import configs, kernels, layer
 from torch_bridge.triton_ref.projection import to_fp8
@@ -149,16 +147,12 @@ def test_config_files_are_named_for_the_format(variant, name):
     assert configs.file_stem(read_config(config, w1, w2)[1]) == name
 
 
-@pytest.mark.parametrize("variant", [name for name in VARIANTS if name.startswith(("fp8", "int4"))])
-def test_quantised_weights(variant):
-    x, _, _, weights, ids = CPU.routed(5)
-    w1, w2, config, exact = quantized(variant)
-    out = triton_ref.fused_experts(x, w1, w2, weights, ids % 2 + 3, quant_config=config)
-    expected = oracle.experts(x, *exact, weights, ids % 2 + 3)
-    assert_close(out, expected, 6e-2 if variant.startswith("fp8") else CPU.tolerance)
+@pytest.mark.parametrize("variant", ["fp8_channel", "fp8_block", "int4"])
+def test_scales_of_the_wrong_shape_are_named(variant):
+    w1, w2, config, _ = quantized(variant)
     config.w2_scale = config.w2_scale[1:]
     with pytest.raises(ValueError, match=r"w2_scale must have shape \(6,"):
-        triton_ref.fused_experts(x, w1, w2, weights, ids, quant_config=config)
+        read_config(config, w1, w2)
 
 
 def test_fp8_saturates_and_keeps_zeros():
@@ -168,23 +162,6 @@ def test_fp8_saturates_and_keeps_zeros():
     rows = torch.tensor([[448.0, 464, 465, 1000, -1000], [0, 0, 0, 0, 0]])
     assert to_fp8(rows, up)[0].float().tolist() == [[448] * 4 + [-448], [0] * 5]
     assert to_fp8(rows, up._replace(input_scale=None))[0][1].float().tolist() == [0] * 5
-
-
-@pytest.mark.parametrize("form", ["fused", "pairs", "shared", "down only"])
-def test_each_token_gets_its_own_adapter(form):
-    x, w1, w2, weights, ids = CPU.routed(6)
-    lora, chosen = adapters(form), torch.tensor([2, -1, 0, 1, 2**32, 2])
-    ids, on_input = torch.where(ids == 0, -1, ids % 2), form == "pairs"
-    options = {"lora": lora, "adapter_ids": chosen, "apply_router_weight_on_input": on_input}
-    out = triton_ref.fused_experts(x, w1, w2, weights, ids, **options)
-    expected = merged_experts(x, w1, w2, weights, ids, lora, chosen, on_input=on_input)
-    assert_close(out, expected, CPU.tolerance)
-
-
-def test_adapters_that_no_token_takes_are_not_read(arguments):
-    lora = [torch.full((2, 4, *shape), torch.nan) for shape in ((3, 24), (80, 3), (3, 40), (24, 3))]
-    out = triton_ref.fused_experts(**arguments, lora=lora, adapter_ids=torch.full((5,), -1))
-    assert torch.equal(out, triton_ref.fused_experts(**arguments))
 
 
 @pytest.mark.parametrize("variant", [None, "fp8_block", "int4, zero points"])

@@ -82,7 +82,7 @@ def merged_experts(x, w1, w2, weights, ids, lora, adapter_ids, **options):
         return 0 if a is None else b[adapter].float() @ a[adapter].float()
 
     out = oracle.experts(x, w1, w2, weights, ids, **options)
-    for adapter in range(len(lora[2])):
+    for adapter in range(len(lora[0][0] if lora[2] is None else lora[2])):
         merged = w1.float() + delta(*lora[:2], adapter), w2.float() + delta(*lora[2:], adapter)
         own = oracle.experts(x, *merged, weights, ids, **options)
         out = torch.where((adapter_ids == adapter)[:, None], own, out)

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_bridge import ops
+from torch_bridge import general, ops
+from torch_bridge.general import Factors, Routing
 from torch_bridge.layers import (
     Activation,
     check_integers,
@@ -13,6 +14,7 @@ from torch_bridge.layers import (
     check_tensors,
     prepare,
 )
+from torch_bridge.vllm import quantization
 
 _ACTIVATIONS = {
     **{name: Activation("first", name) for name in ("silu", "gelu", "gelu_tanh", "relu2")},
@@ -22,15 +24,8 @@ _ACTIVATIONS = {
     "swigluoai_uninterleave": Activation("first", "swiglu"),
     "swiglustep": Activation("first", "swiglu_step", limit=7.0),
 }
-# A config is quantised if any of these is set.
-_QUANTISATION = (
-    *("quant_dtype", "weight_quant_dtype", "ocp_mx_scheme", "block_shape"),
-    *("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"),
-    *("per_act_token_quant", "per_out_ch_quant", "g1_alphas", "g2_alphas"),
-    *("w1_scale", "w2_scale", "w1_zp", "w2_zp", "a1_scale", "a2_scale"),
-)
 _CONSTANTS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit")
-_FIELDS = ("w1_bias", "w2_bias", *_CONSTANTS, *_QUANTISATION)
+_FIELDS = ("w1_bias", "w2_bias", *_CONSTANTS, *quantization.FIELDS)
 
 
 def fused_experts(
@@ -45,13 +40,15 @@ def fused_experts(
     expert_map: Tensor | None = None,
     quant_config: Any = None,
     *,
+    lora: Factors | None = None,
+    adapter_ids: Tensor | None = None,
     batch_invariant: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """Runs each row of `hidden_states` [T, D] through its experts and sums the weighted results.
 
     Args:
-        hidden_states: The tokens, in the weights' dtype.
+        hidden_states: The tokens, in the dtype of weights that are not quantised.
         w1: [E, 2F, D], gate rows first, or [E, F, D] for an activation without a gate.
         w2: [E, D, F].
         topk_weights: [T, K].
@@ -61,7 +58,9 @@ def fused_experts(
         global_num_experts: The length of `expert_map`, or -1.
         expert_map: Each global id's index in the weights, or -1 if it is elsewhere.
         quant_config: vLLM's `FusedMoEQuantConfig`, or any object with those of its attributes
-            that are needed. It carries the biases and the activation's constants.
+            that are needed. It carries the scales, the biases and the activation's constants.
+        lora: (a1, b1, a2, b2), as `jmoe.LoRA` takes them.
+        adapter_ids: [T], each token's adapter or -1 for none. By default all take adapter 0.
         batch_invariant: Whether a token's bits must not depend on the rest of the batch.
         backend: "pallas", "interpret" or "xla". None takes Pallas where it can.
     """
@@ -69,10 +68,18 @@ def fused_experts(
         hidden_states=hidden_states, w1=w1, w2=w2, topk_weights=topk_weights, topk_ids=topk_ids
     )
     _check_expert_count(global_num_experts, w1, expert_map)
-    biases, function = _read_config(quant_config, activation, apply_router_weight_on_input)
+    biases, function, quantized = _read_config(
+        quant_config, activation, apply_router_weight_on_input
+    )
+    options = *function, apply_router_weight_on_input, batch_invariant, backend
+    if quantized or lora is not None or adapter_ids is not None:
+        stored = quantization.read(quant_config, w1, w2, function.gate)
+        tensors = hidden_states, *stored, Routing(topk_weights, topk_ids), biases, expert_map
+        return general.layer(*tensors, lora, adapter_ids, "out_in", options)
     layout, x, weights = prepare("out_in", hidden_states, w1, w2)
-    options = layout, *function, apply_router_weight_on_input, batch_invariant, backend
-    return ops.fused_experts(x, *weights, topk_weights, topk_ids, *biases, expert_map, *options)
+    return ops.fused_experts(
+        x, *weights, topk_weights, topk_ids, *biases, expert_map, layout, *options
+    )
 
 
 def fused_moe(
@@ -88,6 +95,8 @@ def fused_moe(
     global_num_experts: int = -1,
     expert_map: Tensor | None = None,
     quant_config: Any = None,
+    lora: Factors | None = None,
+    adapter_ids: Tensor | None = None,
     batch_invariant: bool = False,
     backend: str | None = None,
 ) -> Tensor:
@@ -95,34 +104,35 @@ def fused_moe(
     check_tensors(hidden_states=hidden_states, w1=w1, w2=w2, gating_output=gating_output)
     check_integers(topk=topk)
     _check_expert_count(global_num_experts, w1, expert_map)
-    biases, function = _read_config(quant_config, activation, apply_router_weight_on_input)
+    biases, function, quantized = _read_config(
+        quant_config, activation, apply_router_weight_on_input
+    )
+    options = *function, apply_router_weight_on_input, batch_invariant, backend
+    if quantized or lora is not None or adapter_ids is not None:
+        stored = quantization.read(quant_config, w1, w2, function.gate)
+        routing = Routing(logits=gating_output, top_k=topk, renormalize=renormalize)
+        tensors = hidden_states, *stored, routing, biases, expert_map
+        return general.layer(*tensors, lora, adapter_ids, "out_in", options)
     layout, x, weights = prepare("out_in", hidden_states, w1, w2)
-    options = layout, *function, apply_router_weight_on_input, batch_invariant, backend
     return ops.fused_moe(
-        x, *weights, gating_output, *biases, expert_map, topk, renormalize, *options
+        x, *weights, gating_output, *biases, expert_map, topk, renormalize, layout, *options
     )
 
 
 def _read_config(
     config: Any, activation: str | enum.Enum, weight_on_input: bool
-) -> tuple[tuple[Tensor | None, Tensor | None], Activation]:
+) -> tuple[tuple[Tensor | None, Tensor | None], Activation, bool]:
+    """The biases, the activation, and whether the weights are quantised."""
     name = activation if isinstance(activation, str) else getattr(activation, "value", None)
     if name not in _ACTIVATIONS:
         raise ValueError(f"activation must be one of {tuple(_ACTIVATIONS)}, got {activation!r}.")
     if config is None and name != "swigluoai_uninterleave":
-        return (None, None), _ACTIVATIONS[name]
+        return (None, None), _ACTIVATIONS[name], False
     if config is not None and not any(hasattr(config, field) for field in _FIELDS):
         raise TypeError(
             "quant_config must be vLLM's FusedMoEQuantConfig or have its attributes, got "
             f"{type(config).__name__}."
         )
-    for field in _QUANTISATION:
-        value = getattr(config, field, None)
-        if value is not None and value is not False:
-            raise ValueError(
-                f"Quantised experts are not supported, but quant_config.{field} is set. "
-                "Dequantise the weights."
-            )
     biases = getattr(config, "w1_bias", None), getattr(config, "w2_bias", None)
     check_optional_tensors(w1_bias=biases[0], w2_bias=biases[1])
     if weight_on_input and biases[0] is not None:
@@ -131,7 +141,7 @@ def _read_config(
             "that bias and its layer does not. For the layer's meaning, call "
             "torch.ops.jmoe.fused_experts with weight_on_input=True."
         )
-    return biases, _with_constants(name, config)
+    return biases, _with_constants(name, config), quantization.is_set(config)
 
 
 def _with_constants(name: str, config: Any) -> Activation:

@@ -1,0 +1,106 @@
+"""The layer with quantised weights or adapters: arranges them as the `layer` op's arguments."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torch_bridge import ops
+from torch_bridge.layers import autocast, check_optional_tensors, prepare
+
+FP8_BLOCK = 128
+
+Factor = Tensor | tuple[Tensor, Tensor] | None
+Factors = tuple[Factor, Factor, Tensor | None, Tensor | None]  # a1, b1, a2, b2
+
+
+class Weight(NamedTuple):
+    """What `jmoe.QuantizedWeight` holds, or with no format a plain weight."""
+
+    values: Tensor
+    format: str | None = None
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    global_scale: Tensor | None = None
+    input_scale: Tensor | None = None
+    halves: bool | None = None
+
+
+class Routing(NamedTuple):
+    """Weights and ids, or logits and how to choose from them."""
+
+    weights: Tensor | None = None
+    ids: Tensor | None = None
+    logits: Tensor | None = None
+    top_k: int = 0
+    renormalize: bool = True
+
+
+def fp8_weight(weight: Weight, block: Any, has_halves: bool) -> Weight:
+    """Gives the weight the fp8 format that `block`, or else the shape of its scales, stands for."""
+    values, scales = weight.values, weight.scales
+    assert scales is not None
+    halves = None
+    if block is not None:
+        if list(block) != [FP8_BLOCK, FP8_BLOCK]:
+            raise ValueError(f"fp8 takes block_shape {[FP8_BLOCK] * 2}, got {list(block)}.")
+        # Unless there are scales to spare, blocks run through the outputs as in vLLM's kernel.
+        spare = scales.ndim == 3 and scales.shape[1] > -(-values.shape[1] // FP8_BLOCK)
+        format, halves = "fp8_block", bool(has_halves and spare)
+    elif scales.numel() == values.shape[0]:
+        format, scales = "fp8_tensor", scales.flatten()
+    else:
+        format = "fp8_tensor" if scales.shape[1:] == (2,) else "fp8_channel"
+    return Weight(values, format, scales, weight.zeros, None, weight.input_scale, halves)
+
+
+def layer(
+    x: Tensor,
+    w1: Weight,
+    w2: Weight,
+    routing: Routing,
+    biases: tuple[Tensor | None, Tensor | None],
+    expert_map: Tensor | None,
+    lora: Factors | None,
+    adapter_ids: Tensor | None,
+    layout: str,
+    options: tuple[Any, ...],
+) -> Tensor:
+    """`options` are those of the op that follow `layout`."""
+    check_optional_tensors(adapter_ids=adapter_ids)
+    if w1.format is None and w2.format is None:
+        layout, x, values = prepare(layout, x, w1.values, w2.values)
+    else:
+        x, *values = autocast(x, _frozen(w1), _frozen(w2))
+    return ops.layer(
+        *(x, *values, routing.weights, routing.ids, routing.logits, *biases, expert_map),
+        *(w1.scales, w1.zeros, w1.global_scale, w1.input_scale),
+        *(w2.scales, w2.zeros, w2.global_scale, w2.input_scale),
+        *(*_flattened(lora), adapter_ids, routing.top_k, routing.renormalize),
+        *(w1.format, w2.format, w1.halves, layout, *options),
+    )
+
+
+def _frozen(weight: Weight) -> Tensor:
+    """An fp8 parameter asks for a gradient by default, though it cannot take one."""
+    values = weight.values
+    return values.detach() if weight.format and values.requires_grad else values
+
+
+def _flattened(lora: Factors | None) -> tuple[Any, ...]:
+    """a1, a1_up, b1, b1_up, a2 and b2."""
+    if lora is None:
+        return (None,) * 6
+    if not isinstance(lora, (tuple, list)) or len(lora) != 4:
+        raise TypeError("lora must be a tuple (a1, b1, a2, b2), with None for what is absent.")
+    flat: list[Any] = []
+    for name, factor in ("a1", lora[0]), ("b1", lora[1]):
+        if not isinstance(factor, (tuple, list)):
+            flat += [factor, None]
+        elif len(factor) == 2 and factor[0] is not None and factor[1] is not None:
+            flat += factor
+        else:
+            raise ValueError(f"lora's {name} must be a tensor, None, or a (gate, up) pair.")
+    flat += lora[2:]
+    check_optional_tensors(a1=flat[0], a1_up=flat[1], b1=flat[2], b1_up=flat[3])
+    check_optional_tensors(a2=flat[4], b2=flat[5])
+    return tuple(flat)

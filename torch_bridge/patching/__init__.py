@@ -1,0 +1,1 @@
+"""`patch`: quantised experts and unmerged adapters for models of transformers and PEFT."""

@@ -1,0 +1,82 @@
+"""Quantised weights as a module holds them after `patch`.
+
+Every tensor is kept as bytes, which `model.to(dtype)` leaves alone. The values are also flattened,
+so that code which takes them for the plain weight fails rather than drop their scales.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from torch_bridge.general import Weight
+from torch_bridge.transformers import weight_names
+
+_PARTS = ("scales", "global_scale")
+
+
+class Stored(NamedTuple):
+    """How to read the bytes of one weight."""
+
+    format: str
+    halves: bool | None
+    dtype: torch.dtype
+    outputs: int
+    parts: tuple[tuple[str, torch.dtype, torch.Size], ...]
+
+
+def is_stored(module: nn.Module) -> bool:
+    return hasattr(module, "_jmoe_stored")
+
+
+def store(module: Any, weights: list[Weight]) -> None:
+    """Replaces the module's two weights."""
+    records = []
+    for name, weight in zip(weight_names(module), weights, strict=True):
+        assert weight.format is not None
+        parts = {part: t for part in _PARTS if (t := getattr(weight, part)) is not None}
+        for part, tensor in parts.items():
+            module.register_buffer(f"{name}_{part}", _bytes(tensor))
+        experts, outputs, inputs = weight.values.shape
+        inputs *= 2 if weight.format.endswith("4") else 1
+        values: Any = nn.Parameter(_bytes(weight.values), requires_grad=False)
+        # PEFT sizes an adapter by this, which DeepSpeed sets on the parameters that it flattens.
+        matrix = (inputs, outputs) if module.is_transposed else (outputs, inputs)
+        values.ds_shape = (experts, *matrix)
+        delattr(module, name)
+        module.register_parameter(name, values)
+        layouts = tuple((part, tensor.dtype, tensor.shape) for part, tensor in parts.items())
+        records.append(Stored(weight.format, weight.halves, weight.values.dtype, outputs, layouts))
+    module._jmoe_stored = tuple(records)
+
+
+def load(module: Any) -> list[Weight]:
+    weights = []
+    for name, stored in zip(weight_names(module), module._jmoe_stored, strict=True):
+        values = getattr(module, name).view(stored.dtype).unflatten(1, (stored.outputs, -1))
+        parts = {
+            part: getattr(module, f"{name}_{part}").view(dtype).view(shape)
+            for part, dtype, shape in stored.parts
+        }
+        weights.append(Weight(values, stored.format, halves=stored.halves, **parts))
+    return weights
+
+
+def quantize(module: Any, gate: str | None, format: str, group: int | None) -> list[Weight]:
+    """The module's plain weights in `format`, in memory of torch's own."""
+    import jmoe
+    from torch_bridge.dlpack import to_jax, to_torch
+
+    def convert(weight: Any) -> Weight:
+        arrays = {part: getattr(weight, part) for part in ("values", *_PARTS)}
+        tensors = {part: to_torch(a).clone() for part, a in arrays.items() if a is not None}
+        return Weight(**tensors, format=format, halves=weight.halves)
+
+    w1, w2 = (to_jax(getattr(module, name)) for name in weight_names(module))
+    experts = jmoe.Experts(w1, w2, gate=gate, layout="in_out" if module.is_transposed else "out_in")
+    experts = experts.quantize(format, group=group)
+    return [convert(experts.w1), convert(experts.w2)]
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8).view(len(tensor), -1)
