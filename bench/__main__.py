@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import pack, report, runner
-from bench.models import NAMES, SKEWS, TOKENS, find_models
+from bench.models import FORMATS, NAMES, SKEWS, TOKENS, find_models
 from bench.sides import SIDES
 from bench.worker import CONTEXT, WorkerError
 
@@ -59,6 +59,12 @@ def make_parser() -> argparse.ArgumentParser:
         type=listed(find_models),
         default="standard",
         help=f"any of {', '.join(NAMES)}, or sizes as ExKxDxF (default: standard)",
+    )
+    add(
+        "--format",
+        type=listed(partial(one_of, FORMATS)),
+        default="bf16",
+        help=f"the weights': any of {', '.join(FORMATS)} (default: bf16)",
     )
     add("--tokens", type=listed(positive), help=f"default: {TOKENS}, or the last with --train")
     add(
@@ -117,6 +123,11 @@ def benchmark(args: argparse.Namespace, scratch: Path) -> runner.Record:
             raise ValueError(f"expected a file in an existing folder, got {path}")
     if args.no_tune and args.table and not args.table.exists():
         raise ValueError(f"{args.table} does not exist: leave out --no-tune to create it")
+    if args.train and args.format != ["bf16"]:
+        raise ValueError("--train times bf16 weights only: leave out --format")
+    models = dict.fromkeys(model for named in args.models for model in named)
+    if args.format != ["bf16"] and (odd := [m for m in models if (m.width | m.expert_width) % 64]):
+        raise ValueError(f"with --format, D and F must be multiples of 64, unlike {odd[0].name}'s")
     for archive in args.pack:
         pack.activate(archive, scratch)
     sides = choose_sides(args.peers, train=args.train)
@@ -129,7 +140,7 @@ def benchmark(args: argparse.Namespace, scratch: Path) -> runner.Record:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     CONTEXT.set_forkserver_preload(["bench.session", "torch._dynamo"])
     settings = runner.Settings(
-        models=list(dict.fromkeys(model for models in args.models for model in models)),
+        models=[model._replace(format=format) for format in args.format for model in models],
         tokens=args.tokens or (TOKENS[-1:] if args.train else TOKENS),
         routings=args.routing,
         sides=sides,

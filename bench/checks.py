@@ -5,6 +5,8 @@ from torch import Tensor
 
 from bench.sides import Side
 
+FP8_ROUNDING = 5e-2  # Of the activations. The weights are compared as they are stored.
+
 
 def relative_error(actual: Tensor, expected: Tensor, dim: int | None = None) -> Tensor:
     """The relative L2 error, of the whole array or along `dim`."""
@@ -16,7 +18,9 @@ def relative_error(actual: Tensor, expected: Tensor, dim: int | None = None) -> 
     return torch.where(whole == 0, difference, difference / whole)
 
 
-def check(side: Side, results: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+def check(
+    side: Side, results: dict[str, Tensor], expected: dict[str, Tensor], *, fp8: bool = False
+) -> float:
     """The output's relative error. Raises if it, or a gradient's, is out of bounds."""
     if side.computes_logits:
         # Its rounded logits send a few tokens to other experts, so only the typical row compares.
@@ -24,7 +28,7 @@ def check(side: Side, results: dict[str, Tensor], expected: dict[str, Tensor]) -
     else:
         errors = {name: relative_error(results[name], expected[name]).item() for name in expected}
     for name, error in errors.items():
-        bound = side.tolerance * (1 if name == "out" else 2)
+        bound = (side.tolerance + FP8_ROUNDING * fp8) * (1 if name == "out" else 2)
         if not error < bound:
             raise ArithmeticError(f"{name} is wrong: relative error {error:.2g}, over {bound:g}")
     return errors["out"]

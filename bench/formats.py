@@ -80,7 +80,7 @@ def draw(
     scales *= size
     if format == "mxfp4":
         scales = (scales.log2().round() + 127).to(torch.uint8)
-    elif format == "int4":
+    elif format == "int4" and scales.shape[2] > 1:
         scales = scales.bfloat16()
     elif format in ("fp8_tensor", "int8"):
         scales = scales.squeeze((1, 2))

@@ -1,17 +1,51 @@
 """The layer shapes and routings that can be benchmarked."""
 
+import math
 import re
 from typing import NamedTuple
 
+# The bits of a weight, and of its group's scale.
+FORMATS = {
+    "bf16": (16, 0),
+    **dict.fromkeys(("fp8_tensor", "fp8_channel", "fp8_block", "int8"), (8, 0)),
+    "int4": (4, 16),
+    "mxfp4": (4, 8),
+    "nvfp4": (4, 8),
+}
+
 
 class Model(NamedTuple):
-    """The sizes of one SwiGLU layer."""
+    """The sizes of one SwiGLU layer, and the format of its weights."""
 
     name: str
     experts: int
     top_k: int
     width: int
     expert_width: int
+    format: str = "bf16"
+
+    @property
+    def shapes(self) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+        """Of w1 and w2, as torch lays them out."""
+        experts, width, hidden = self.experts, self.width, self.expert_width
+        return (experts, 2 * hidden, width), (experts, width, hidden)
+
+    @property
+    def group(self) -> int | None:
+        """How many inputs share a scale, or None for all of them."""
+        if self.format == "int4":
+            return math.gcd(128, self.width, self.expert_width)
+        return {"fp8_block": 128, "mxfp4": 32, "nvfp4": 16}.get(self.format)
+
+    @property
+    def fp8(self) -> bool:
+        return self.format.startswith("fp8")
+
+    @property
+    def expert_bytes(self) -> float:
+        """With the scales, but for those that serve a whole row or block and so hardly count."""
+        bits, scale_bits = FORMATS[self.format]
+        return 3 * self.width * self.expert_width * (bits + scale_bits / (self.group or 1)) / 8
 
 
 STANDARD = (
@@ -48,7 +82,8 @@ def find_models(name: str) -> tuple[Model, ...]:
             f"unknown model {name!r}: expected one of {', '.join(NAMES)}, "
             "or sizes as ExKxDxF, such as 64x6x2048x1408"
         )
-    model = Model(name, *map(int, name.split("x")))
+    experts, top_k, width, expert_width = map(int, name.split("x"))
+    model = Model(name, experts, top_k, width, expert_width)
     if model.top_k > model.experts:
         raise ValueError(f"{name} picks {model.top_k} of {model.experts} experts: K must be <= E")
     return (model,)

@@ -35,8 +35,11 @@ VLLM_FUNCTIONS = (
     "fused_moe_kernel",
     "invoke_fused_moe_triton_kernel",
     "get_default_config",
+    "fused_moe_kernel_gptq_awq",
+    "invoke_fused_moe_wna16_triton_kernel",
+    "get_moe_wna16_block_config",
 )
-# What the rest of vLLM tells those functions about a bf16 layer on Hopper.
+# What the rest of vLLM tells those functions on Hopper, where only Triton kernels are wanted.
 VLLM_STAND_INS = """\
 from typing import Any
 
@@ -57,6 +60,15 @@ def resolve_moe_use_td():
 
 def warn_if_moe_use_td_ineffective(*args, **kwargs):
     pass
+
+def should_moe_wna16_use_cuda(*args, **kwargs):
+    return False
+
+def enable_swap_ab(block_m, block_n):
+    return block_m < 64 <= block_n
+
+def set_triton_allocator(device):
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
 """
 
 
@@ -70,7 +82,7 @@ def download(peer: str, folder: Path) -> list[Path]:
 
 
 def trim_vllm(wheel: zipfile.ZipFile, tree: Path) -> None:
-    """Keep the Triton kernel, the CUDA routing ops and Hopper's configs, as package `vllm_moe`."""
+    """Keep the Triton kernels, the CUDA routing ops and Hopper's configs, as package `vllm_moe`."""
     configs = tree / "vllm_moe" / "configs"
     configs.mkdir(parents=True)
     module = ast.parse(wheel.read(str(VLLM_FOLDER / "fused_moe.py")))

@@ -24,9 +24,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def ratios(cells: Iterable[Record], above: str, below: str) -> list[float]:
-    """One side's time over another's, or the floor's, in each cell that has both."""
+    """The ratio of two times in each cell that has both: a side's, "floor" or jmoe's in "bf16"."""
     times = (
-        {"floor": cell.get("floor_us", 0)} | {side: it["us"] for side, it in cell["sides"].items()}
+        {"floor": cell.get("floor_us", 0), "bf16": cell.get("bf16_us", 0)}
+        | {side: it["us"] for side, it in cell["sides"].items()}
         for cell in cells
     )
     return [time[above] / time[below] for time in times if time.get(above) and time.get(below)]
@@ -36,7 +37,7 @@ def _mean(values: Sequence[float]) -> str:
     return f"{statistics.geometric_mean(values):.2f}" if values else "-"
 
 
-def _cell_row(cell: Record, sides: Sequence[str], train: bool) -> Record:
+def _cell_row(cell: Record, sides: Sequence[str], rivals: Sequence[str], train: bool) -> Record:
     def figure(side: str, key: str, unit: float = 1, digits: int = 1) -> str:
         found = cell["sides"].get(side)
         return f"{found[key] / unit:.{digits}f}" if found else "failed"
@@ -51,16 +52,18 @@ def _cell_row(cell: Record, sides: Sequence[str], train: bool) -> Record:
         "T": cell["tokens"],
         "floor": f"{cell['floor_us']:.1f}" if "floor_us" in cell else "-",
         **{side: figure(side, "us") for side in sides},
-        **{f"{peer} / jmoe": _mean(ratios([cell], peer, "jmoe")) for peer in sides[1:]},
+        **{f"{peer} / jmoe": _mean(ratios([cell], peer, "jmoe")) for peer in rivals},
         **{f"{side} MiB": figure(side, "peak_bytes", 2**20, 0) for side in sides if train},
         "tactic": ", ".join(dict.fromkeys(sources)) or "-",
         "first call, s": figure("jmoe", "compile_s"),
     }
 
 
-def _summary_row(label: object, cells: Sequence[Record], sides: Sequence[str]) -> Record:
+def _summary_row(
+    label: object, cells: Sequence[Record], sides: Sequence[str], rivals: Sequence[str]
+) -> Record:
     row = {"T": label, "cells": len(cells)}
-    for peer in sides[1:]:
+    for peer in rivals:
         gains = ratios(cells, peer, "jmoe")
         # A mean that leaves out failed cells must not pass for a mean over all of them.
         count = f" ({len(gains)} cells)" if 0 < len(gains) < len(cells) else ""
@@ -74,7 +77,12 @@ def _tabulate(rows: Sequence[Record]) -> str:
 
 
 def _title(cell: Record) -> str:
-    return f"{cell['model']}, T = {cell['tokens']}, {cell['routing']}"
+    return f"{cell['model']}, T = {cell['tokens']}, {cell['routing']}{_suffix(cell)}"
+
+
+def _suffix(cell: Record) -> str:
+    format = cell.get("format", "bf16")
+    return "" if format == "bf16" else f", {format}"
 
 
 def _kernel_tables(cell: Record) -> Iterable[str]:
@@ -91,23 +99,40 @@ def grouped(cells: Iterable[Record], key: str) -> dict[object, list[Record]]:
     return groups
 
 
+def sections(results: Record) -> dict[str, list[Record]]:
+    """The cells by routing and format. A quantised one also gets jmoe's bf16 time in this run."""
+
+    def place(cell: Record) -> tuple[object, ...]:
+        return cell["model"], cell["tokens"], cell["routing"]
+
+    plain = {place(c): c["sides"].get("jmoe", {}) for c in results["cells"] if not _suffix(c)}
+    found: dict[str, list[Record]] = {}
+    for cell in results["cells"]:
+        baseline = plain.get(place(cell), {}).get("us") if _suffix(cell) else None
+        found.setdefault(cell["routing"] + _suffix(cell), []).append(cell | {"bf16_us": baseline})
+    return found
+
+
 def markdown(results: Record) -> str:
     """Every cell, the geometric means, then any kernel profiles and failures."""
-    sides, limits, train = results["sides"], results["limits"], results["train"]
+    limits, train = results["limits"], results["train"]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     parts = [
         f"{'Forward plus backward' if train else 'Forward'} in microseconds on {results['device']} "
         f"({limits['bytes_read'] / 1e6:.2f} TB/s read, {limits['flops'] / 1e6:.0f} TFLOP/s dense; "
         f"{versions})."
     ]
-    for routing, cells in grouped(results["cells"], "routing").items():
+    for routing, cells in sections(results).items():
+        entered = {side for cell in cells for side in (*cell["sides"], *cell["failures"])}
+        sides = [side for side in results["sides"] if side in entered]
+        rivals = sides[1:] + ["bf16"] * any(cell["bf16_us"] for cell in cells)
         groups = grouped(cells, "tokens")
         groups |= {"all": cells} if len(groups) > 1 else {}
         parts += [
             f"Routing: {routing}.",
-            _tabulate([_cell_row(cell, sides, train) for cell in cells]),
+            _tabulate([_cell_row(cell, sides, rivals, train) for cell in cells]),
             "Geometric means:",
-            _tabulate([_summary_row(label, group, sides) for label, group in groups.items()]),
+            _tabulate([_summary_row(*group, sides, rivals) for group in groups.items()]),
         ]
     parts += [text for cell in results["cells"] for text in _kernel_tables(cell)]
     failures = [
@@ -119,12 +144,12 @@ def markdown(results: Record) -> str:
 
 
 def plot(runs: Sequence[Record], path: Path) -> None:
-    """A panel for each run and routing: a dot for each model, and a line through their means."""
+    """A panel for each run, routing and format: a dot for each model, a line for their means."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
         raise ValueError("--plot needs matplotlib: pip install '.[bench]'") from None
-    panels = [(run, *group) for run in runs for group in grouped(run["cells"], "routing").items()]
+    panels = [(run, *group) for run in runs for group in sections(run).items()]
     figure = Figure(figsize=(5.5 * len(panels), 4), layout="constrained")
     [row] = figure.subplots(1, len(panels), sharey=True, squeeze=False)
     sides = list(dict.fromkeys(side for run in runs for side in run["sides"]))

@@ -11,6 +11,7 @@ from typing import Any
 
 from bench.floor import Limits, floor_us
 from bench.models import Model
+from bench.sides import SIDES
 from bench.worker import Worker, WorkerError
 
 log = logging.getLogger(__name__)
@@ -45,11 +46,14 @@ class Job:
         self.failures: dict[str, str] = {}
 
     def __str__(self) -> str:
-        return f"{self.model.name} T={self.tokens}"
+        return f"{self.model.name} {self.model.format} T={self.tokens}"
 
     @property
     def sides(self) -> list[str]:
-        return [side for side in self.settings.sides if side not in self.failures]
+        """Those that have the model's format, and have not failed."""
+        format = self.model.format
+        able = (s for s in self.settings.sides if format == "bf16" or format in SIDES[s].formats)
+        return [side for side in able if side not in self.failures]
 
     @contextlib.contextmanager
     def blaming(self, *culprits: str) -> Iterator[None]:
@@ -79,7 +83,8 @@ class Job:
 
     def measure(self, routing: str, limits: Limits) -> Record:
         """One cell of the results."""
-        cell: Record = {"model": self.model.name, "tokens": self.tokens, "routing": routing}
+        cell: Record = {"model": self.model.name, "format": self.model.format}
+        cell |= {"tokens": self.tokens, "routing": routing}
         sides: Record = {}
         with self.blaming(*self.sides):
             statistics, sides = self._race(routing)
@@ -113,7 +118,7 @@ def tune(models: Sequence[Model], settings: Settings) -> None:
     arguments = (settings.tokens, settings.train, settings.table)
     timeout = settings.timeout * len(models) * len(settings.tokens)
     worker = Worker(settings.tuning, *arguments, timeout=timeout)
-    log.info("tuning %s", ", ".join(model.name for model in models))
+    log.info("tuning %s", ", ".join(f"{model.name} {model.format}" for model in models))
     try:
         with contextlib.closing(worker):
             worker.call("tune", models)
@@ -130,7 +135,10 @@ def run(settings: Settings, save: Callable[[Record], None]) -> Record:
         tune(settings.models, settings)
     jobs = [Job(model, tokens, settings) for model in settings.models for tokens in settings.tokens]
     results: Record = {"train": settings.train, "sides": list(settings.sides), "cells": []}
-    results["models"] = {model.name: model._asdict() for model in settings.models}
+    results["models"] = {
+        model.name: {key: value for key, value in model._asdict().items() if key != "format"}
+        for model in settings.models
+    }
     limits = None
     # A waiting process keeps its CUDA context, so only so many can wait at once.
     for wave in itertools.batched(jobs, 2 * settings.jobs):

@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 def step(layer: Layer, case: Case) -> dict[str, Tensor]:
     """What is timed: the layer, and in training its backward pass."""
     # Autograd ties a leaf to the stream of its first use, which would break a later capture.
-    case = Case(*(tensor.detach().requires_grad_(tensor.requires_grad) for tensor in case))
+    leaves = {name: t.detach().requires_grad_(t.requires_grad) for name, t in case.tensors.items()}
+    case = case._replace(**leaves)
     return workloads.with_gradients(layer(case), case)
 
 
@@ -88,7 +89,7 @@ class Session:
                 for result in graph.result.values():
                     result.fill_(torch.nan)
                 graph.replay()
-                errors.append(check(SIDES[side], graph.result, self.expected))
+                errors.append(check(SIDES[side], graph.result, self.expected, fp8=self.model.fp8))
                 graphs[label], runnable = graph, layer
             if not graphs:
                 raise RuntimeError("no variant fits this card")

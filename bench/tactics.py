@@ -17,17 +17,20 @@ from torch_bridge.tuning import measuring
 def trace_cell(model: Model, tokens: int, train: bool) -> None:
     """Makes the calls that the bridge will make, on shapes alone."""
 
+    def stored(w: Array) -> Array | jmoe.QuantizedWeight:
+        if model.format == "bf16":
+            return w
+        return jmoe.quantize(w, model.format, group=model.group, layout="out_in")
+
     def total(x: Array, logits: Array, w1: Array, w2: Array) -> Array:
-        experts = jmoe.Experts(w1, w2, layout="out_in")
+        experts = jmoe.Experts(stored(w1), stored(w2), layout="out_in")
         return jmoe.fused_moe(x, logits, experts, jmoe.Router(model.top_k)).sum()
 
-    _, experts, _, width, expert_width = model
     jax.eval_shape(
         jax.grad(total, argnums=(0, 1, 2, 3)) if train else total,
-        jax.ShapeDtypeStruct((tokens, width), jnp.bfloat16),
-        jax.ShapeDtypeStruct((tokens, experts), jnp.float32),
-        jax.ShapeDtypeStruct((experts, 2 * expert_width, width), jnp.bfloat16),
-        jax.ShapeDtypeStruct((experts, width, expert_width), jnp.bfloat16),
+        jax.ShapeDtypeStruct((tokens, model.width), jnp.bfloat16),
+        jax.ShapeDtypeStruct((tokens, model.experts), jnp.float32),
+        *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in model.shapes),
     )
 
 

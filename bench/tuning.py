@@ -40,8 +40,7 @@ def layer_and_shapes(model: Model) -> tuple[Any, ...]:
         experts = jmoe.Experts(w1, w2, layout="out_in")
         return jmoe.fused_moe(x, logits, experts, jmoe.Router(model.top_k), backend="pallas")
 
-    _, count, _, width, hidden = model
-    shapes = (1, width), (1, count), (count, 2 * hidden, width), (count, width, hidden)
+    shapes = (1, model.width), (1, model.experts), *model.shapes
     return layer, *(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
 
 
@@ -70,7 +69,7 @@ def measure(
     counts, graphs = token_counts(max_tokens), {}
 
     def call(case: workloads.Case, tokens: int) -> torch.Tensor:
-        x, _, logits, w1, w2 = case
+        x, _, logits, w1, w2, _ = case
         return torch_bridge.fused_moe(x[:tokens], w1, w2, logits[:tokens], model.top_k)
 
     for name, table in tables.items():

@@ -2,11 +2,13 @@
 
 import math
 import statistics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bench import formats
+from bench.formats import Quantized
 from bench.models import SKEWS, Model
 
 # Many times any L2 cache, so a copy has been evicted before its turn comes again.
@@ -22,6 +24,11 @@ class Case(NamedTuple):
     logits: Tensor
     w1: Tensor
     w2: Tensor
+    quantized: tuple[Quantized, Quantized] | None = None  # w1 and w2 are then their values.
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields[:-1]}
 
 
 def make_cases(
@@ -43,20 +50,24 @@ def make_cases(
     def weight(*shape: int) -> Tensor:
         return normal(*shape).mul_(shape[-1] ** -0.5)
 
-    _, experts, top_k, width, expert_width = model
-    copies = min(count, MOST_COPIES, max(1, COLD_BYTES // (6 * experts * width * expert_width)))
-    weights = [
-        (weight(experts, 2 * expert_width, width), weight(experts, width, expert_width))
-        for _ in range(copies)
-    ]
+    def both_weights() -> tuple[Any, ...]:
+        if model.format == "bf16":
+            return tuple(weight(*shape).requires_grad_(train) for shape in model.shapes)
+        w1, w2 = (formats.draw(model.format, s, model.group, generator) for s in model.shapes)
+        return w1.values, w2.values, (w1, w2)
+
+    experts, top_k, width = model.experts, model.top_k, model.width
+    copies = min(count, MOST_COPIES, max(1, int(COLD_BYTES / (experts * model.expert_bytes))))
+    weights = [both_weights() for _ in range(copies)]
     cases = []
     for index in range(count):
         x, router = normal(tokens, width), weight(experts, width)
         if (load := SKEWS[routing]) and top_k < experts:
             share = min(1.0, load * top_k / experts)
             _favour(x, router, index % experts, top_k, math.ceil(share * tokens))
-        case = Case(x, router, x.float() @ router.float().T, *weights[index % copies])
-        cases.append(Case(*(tensor.requires_grad_(train) for tensor in case)))
+        inputs = x, router, x.float() @ router.float().T
+        x, router, logits = (tensor.requires_grad_(train) for tensor in inputs)
+        cases.append(Case(x, router, logits, *weights[index % copies]))
     return cases
 
 
@@ -91,8 +102,9 @@ def with_gradients(out: Tensor, case: Case) -> dict[str, Tensor]:
     """The output and, in training, the gradients of half its squared norm."""
     results = {"out": out.detach()}
     if case.x.requires_grad:
-        gradients = torch.autograd.grad(out, case, out.detach(), allow_unused=True)
-        named = zip(Case._fields, gradients, strict=True)
+        inputs = list(case.tensors.values())
+        gradients = torch.autograd.grad(out, inputs, out.detach(), allow_unused=True)
+        named = zip(case.tensors, gradients, strict=True)
         results |= {f"d{name}": gradient for name, gradient in named if gradient is not None}
     return results
 
@@ -105,6 +117,8 @@ def expected(case: Case, top_k: int) -> dict[str, Tensor]:
     for expert, (w1, w2) in enumerate(zip(case.w1.unbind(), case.w2.unbind(), strict=True)):
         rows, slots = torch.where(ids == expert)
         if len(rows):
+            if case.quantized:
+                w1, w2 = (weight.decode(expert) for weight in case.quantized)
             gate, up = (x[rows] @ w1.float().T).chunk(2, dim=-1)
             y = (torch.nn.functional.silu(gate) * up) @ w2.float().T
             out.index_add_(0, rows, y * weights[rows, slots, None])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from bench.models import Model
+from bench.models import FORMATS, Model
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +25,7 @@ class Side:
     trains: bool = True
     computes_logits: bool = False
     tolerance: float = 2e-2
+    formats: tuple[str, ...] = ("bf16",)
 
     def installed(self) -> bool:
         return any(importlib.util.find_spec(package) for package in self.packages)
@@ -34,11 +35,12 @@ class Side:
         return importlib.import_module(f"{__name__}.{self.name}").variants(model, tokens)
 
 
+VLLM_FORMATS = ("bf16", "fp8_tensor", "fp8_channel", "fp8_block", "int8", "int4")
 SIDES = {
     side.name: side
     for side in (
-        Side("jmoe", ("torch_bridge",), tolerance=1e-2),
-        Side("vllm", ("vllm", "vllm_moe"), trains=False),
+        Side("jmoe", ("torch_bridge",), tolerance=1e-2, formats=tuple(FORMATS)),
+        Side("vllm", ("vllm", "vllm_moe"), trains=False, formats=VLLM_FORMATS),
         Side("grouped_mm", ("torch",)),
         Side("sonic", ("sonicmoe",), computes_logits=True),
     )

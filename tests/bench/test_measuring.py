@@ -14,11 +14,12 @@ import jmoe
 from bench import pack, timing, workloads
 from bench.checks import check
 from bench.floor import Limits, floor_us
-from bench.models import STANDARD, Model
+from bench.models import FORMATS, STANDARD, Model
 from bench.session import step
 from bench.sides import SIDES
 from bench.tactics import trace_cell
 from jmoe.tuning.key import key_of
+from torch_bridge import bucket
 
 MODEL = Model("small", 32, 2, 64, 48)
 
@@ -56,15 +57,30 @@ def test_a_wrong_result_is_refused(name, factor):
         check(SIDES["jmoe"], expected | {name: expected[name] * factor}, expected)
 
 
-@pytest.mark.parametrize("train", [False, True])
-def test_the_problems_that_are_tuned_are_those_that_are_timed(train):
-    [case] = workloads.make_cases(MODEL, 40, train=train, count=1, device="cpu")
-    [layer] = SIDES["jmoe"].variants(MODEL, 40).values()
-    timed = [key_of(choice.problem, choice.backend) for choice in jmoe.explain(step, layer, case)]
+@pytest.mark.parametrize(("format", "train"), [("bf16", True), *((f, False) for f in FORMATS)])
+def test_the_problems_that_are_tuned_are_those_that_are_timed(format, train, monkeypatch):
+    model = MODEL if format == "bf16" else Model("small", 4, 2, 64, 192, format)
+    [case] = workloads.make_cases(model, 40, train=train, count=1, device="cpu")
+    [layer] = SIDES["jmoe"].variants(model, 40).values()
+    monkeypatch.setattr(bucket.Bucket, "_compile", mock.Mock(side_effect=InterruptedError))
+
+    def until_compiling(case):
+        with pytest.raises(InterruptedError):
+            step(layer, case)
+
+    timed = [key_of(c.problem, c.backend) for c in jmoe.explain(until_compiling, case)]
     tuned = [
-        key_of(c.problem, c.backend) for c in jmoe.explain(lambda: trace_cell(MODEL, 40, train))
+        key_of(c.problem, c.backend) for c in jmoe.explain(lambda: trace_cell(model, 40, train))
     ]
     assert tuned == timed and len(timed) == 1 + train
+
+
+def test_jmoe_gives_the_expected_results_in_a_format():
+    model = Model("small", 4, 2, 64, 192, "fp8_block")
+    [case] = workloads.make_cases(model, 40, count=1, device="cpu")
+    [layer] = SIDES["jmoe"].variants(model, 40).values()
+    results, expected = step(layer, case), workloads.expected(case, model.top_k)
+    assert 1e-2 < check(SIDES["jmoe"], results, expected, fp8=model.fp8) < 6e-2
 
 
 @pytest.mark.parametrize("train", [False, True])
@@ -81,6 +97,16 @@ def test_the_floor():
     assert floor_us(qwen3, 1, 8, limits, train=False) == pytest.approx(23.6, abs=0.05)
     assert floor_us(qwen3, 8192, 128, limits, train=False) == pytest.approx(783, abs=0.5)
     assert floor_us(qwen3, 8192, 128, limits, train=True) == pytest.approx(3 * 783, abs=1.5)
+    fp8 = qwen3._replace(format="fp8_block")
+    assert floor_us(fp8, 8192, 128, limits, train=False) == pytest.approx(783 / 2, abs=0.5)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_floor_counts_the_bytes_that_are_stored(format):
+    model = Model("small", 2, 1, 512, 512, format)
+    [case] = workloads.make_cases(model, 1, count=1, device="cpu")
+    stored = [case.w1, case.w2, *(weight.scales for weight in case.quantized or ())]
+    assert 1 <= sum(t.nbytes for t in stored) / (2 * model.expert_bytes) < 1.01
 
 
 def test_a_card_that_slows_down_favours_no_side():

@@ -10,12 +10,12 @@ from bench.models import STANDARD, Model, find_models
 MODEL = Model("small", 4, 2, 1000, 500)
 
 
-def run(folder, sides, **options):
+def run(folder, sides, models=(MODEL,), **options):
     settings = {"tokens": [1, 2], "routings": ["uniform"], "jobs": 2} | options
     fakes = {name.lower(): f"tests.bench.fake_session:{name}" for name in ("Tuning", "Session")}
     saved = []
     runner.run(
-        runner.Settings([MODEL], sides=sides, table=folder / "journal", **fakes, **settings),
+        runner.Settings(models, sides=sides, table=folder / "journal", **fakes, **settings),
         lambda results: saved.append(copy.deepcopy(results)),
     )
     return saved
@@ -64,6 +64,16 @@ def test_the_table(results):
     assert "failed on small, T = 1, uniform: RuntimeError" in report.markdown(results)
 
 
+def test_each_format_meets_bf16_and_the_peers_that_have_it(tmp_path):
+    models = [MODEL._replace(format=format) for format in ("bf16", "fp8_tensor", "mxfp4")]
+    results = run(tmp_path, ["jmoe", "vllm"], models, tokens=[1])[-1]
+    assert not any(cell["failures"] for cell in results["cells"])
+    results["cells"][2]["sides"]["jmoe"]["us"] = 16
+    _, _, fp8, mxfp4 = (text.replace(" ", "") for text in report.markdown(results).split("Routing"))
+    assert "|floor|jmoe|vllm|vllm/jmoe|bf16/jmoe|" in fp8 and "|3.0|40.0|40.0|1.00|1.00|" in fp8
+    assert "|floor|jmoe|bf16/jmoe|" in mxfp4 and "|1.6|16.0|2.50|" in mxfp4
+
+
 def test_saved_runs_are_reported_and_plotted(results, tmp_path, capsys):
     path, image = tmp_path / "run.json", tmp_path / "plot.svg"
     command.write_json(path, results)
@@ -94,6 +104,9 @@ def test_models_by_name_and_by_size():
         ("--tokens 1,0", "from 1 up"),
         ("--routing zipf", "any of uniform"),
         ("--train --peers vllm", "no backward pass"),
+        ("--format int3", "any of bf16, fp8_tensor"),
+        ("--format int4 --train --peers none", "bf16 weights only"),
+        ("--format int4 --models 2x1x64x48", "multiples of 64"),
         ("--json no/such/folder/run.json", "existing folder"),
         ("--no-tune --table absent.json", "does not exist"),
         ("--pack pyproject.toml", "expected an archive"),
