@@ -10,6 +10,7 @@ from jmoe.checkpoint import Layer, load_layer, load_lora
 from jmoe.experts import Experts
 from jmoe.lora import LoRA
 from jmoe.losses import balance_loss, expert_counts, z_loss
+from jmoe.parallel import sharded_experts
 from jmoe.quant.weight import QuantizedWeight, dequantize, quantize
 from jmoe.routing import Router, Routing
 from jmoe.tuning.api import explain, tune
@@ -41,6 +42,7 @@ __all__ = [
     "quantize",
     "reference",
     "route",
+    "sharded_experts",
     "tune",
     "tuning",
     "use_tactics",

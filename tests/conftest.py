@@ -17,7 +17,7 @@ import jax
 import pytest
 
 # The sharding tests need several devices. Other tests use the first.
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile(
     "jmoe",

@@ -24,7 +24,8 @@ LAYERS = [
     {"tuning"},
     {"transforms"},
     {"api"},
-    {"losses", "checkpoint"},
+    {"losses", "parallel"},
+    {"checkpoint"},
     {"__init__"},
     {"nnx", "cli", "__main__"},
 ]

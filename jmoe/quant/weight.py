@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -127,6 +128,12 @@ def dequantize(weight: QuantizedWeight, *, layout: str = "in_out") -> Array:
     check_type("weight", weight, QuantizedWeight)
     check_choice("layout", layout, LAYOUTS)
     return _decode(weight.parts, weight.scheme, layout)
+
+
+def shared_input_scale(weights: Sequence[Array | QuantizedWeight]) -> Array | None:
+    """A (gate, up) pair rounds its activations once, by the larger of its static scales."""
+    scales = jax.tree.leaves([w.input_scale for w in weights if isinstance(w, QuantizedWeight)])
+    return functools.reduce(jnp.maximum, scales) if scales else None
 
 
 def decode(parts: Parts, scheme: Scheme) -> Array:

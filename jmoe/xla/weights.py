@@ -9,7 +9,7 @@ from jax import Array
 
 from jmoe.experts import Weight, other_layout
 from jmoe.quant import fp8
-from jmoe.quant.weight import QuantizedWeight, decode
+from jmoe.quant.weight import QuantizedWeight, decode, shared_input_scale
 from jmoe.xla.tiles import Tile, product
 
 
@@ -34,10 +34,7 @@ def as_multiplied(rows: Array, weights: Sequence[Weight]) -> Array:
     first = weights[0]
     if not isinstance(first, QuantizedWeight) or not first.scheme.fp8:
         return rows
-    static = None
-    if first.scheme.static:  # A (gate, up) pair shares its rounded rows.
-        scales = [weight.input_scale for weight in weights if isinstance(weight, QuantizedWeight)]
-        static = functools.reduce(jnp.maximum, jax.tree.leaves(scales))
+    static = shared_input_scale(weights)
     group = first.scheme.group
     return fp8.dequantize_rows(*fp8.quantize_rows(rows, group, static), group).astype(rows.dtype)
 
