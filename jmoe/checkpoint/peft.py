@@ -39,6 +39,7 @@ class Adapter:
         self._experts, self._count = experts, experts.w2.shape[0]
         self._hidden, self._model = in_out(experts.w2, experts.layout)
         self._names = {name.removeprefix(_WRAPPER): name for name in self._files.shards}
+        self._left: set[str] = set()  # The names in a block that no factor has come from.
         self._blocks: dict[int, str] = {}  # What each layer's names start with.
         self.layers: set[int] = set()  # Those whose routed experts are adapted.
         for name in self._names:

@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jmoe.api import fused_experts, route
-from jmoe.checkpoint.block import find_block
 from jmoe.checkpoint.config import parse_config
-from jmoe.checkpoint.files import CONFIG, Checkpoint
+from jmoe.checkpoint.files import Checkpoint
 from jmoe.checkpoint.layer import Layer, shared_routing
+from jmoe.cli.network import blaming, first_layers
 from jmoe.routing import Routing
 
 # Bounds on the relative L2 error against float32 results.
@@ -51,33 +51,6 @@ class Comparison(NamedTuple):
     misrouted: int  # Tokens given other experts for any other reason.
 
 
-def tokenize(model: str, text: str) -> list[int]:
-    """Raises a ValueError if the tokenizer is absent, or is code that came with the checkpoint."""
-    import transformers
-
-    config = _text_config(Checkpoint(model))
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            model, config=config, trust_remote_code=False
-        )
-        ids = tokenizer(text).input_ids
-        # With no files, transformers may build a tokenizer that has only its special tokens.
-        if set(ids) - set(tokenizer.all_special_ids):
-            return ids
-        reason = "it made no tokens of the text"
-    except (ValueError, TypeError, OSError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0]
-    raise ValueError(
-        f"{model} has no tokenizer that transformers can use without running the checkpoint's "
-        f"own code ({reason})."
-    )
-
-
-def seeded_ids(model: str, count: int) -> list[int]:
-    vocabulary = _text_config(Checkpoint(model)).vocab_size
-    return np.random.default_rng(0).integers(vocabulary, size=count).tolist()
-
-
 def record(
     model: str, layer: int, token_ids: list[int], dtype: str, held: range | None = None
 ) -> Recording:
@@ -85,7 +58,7 @@ def record(
     import torch
 
     checkpoint = Checkpoint(model)
-    network = _network(checkpoint, layer, dtype)
+    network = first_layers(checkpoint, layer, dtype)
     if max(token_ids) >= (vocabulary := network.config.vocab_size):
         raise ValueError(f"{model}'s tokenizer does not fit its vocabulary of {vocabulary}.")
     [block] = (module for module in network.layers[layer].children() if hasattr(module, "experts"))
@@ -110,75 +83,12 @@ def record(
         block.router.register_forward_hook(pin_scores)
     else:
         block.experts.register_forward_pre_hook(lambda _, given: (given[0], *pin(*given[1:])))
-    with torch.no_grad():
+    with torch.no_grad(), blaming(f"transformers cannot run {model}"):
         network(torch.tensor([token_ids]), use_cache=False)
         out = block.float()(inputs[0])
     tensors = inputs[0], routing[1], routing[0].int(), out[0] if isinstance(out, tuple) else out
     arrays = (jnp.asarray(tensor.reshape(len(token_ids), -1).numpy()) for tensor in tensors)
     return Recording(next(arrays).astype(dtype), *arrays)
-
-
-def _text_config(checkpoint: Checkpoint) -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    family, top = parse_config(checkpoint).family, checkpoint.config.values
-    values = top[family.section] if family.section else top
-    # These keys can name code to fetch and run, or other files to load.
-    unsafe = ("auto_map", "_implementation", "_implementation_internal", "transformers_weights")
-    values = {key: value for key, value in values.items() if not key.endswith(unsafe)}
-    values["model_type"] = family.architecture or top["model_type"]
-    try:
-        return transformers.AutoConfig.for_model(**values)
-    except Exception as error:  # Its validators' errors share no narrower base.
-        reason = " ".join(str(error).split())
-        raise ValueError(f"transformers refuses {checkpoint.name}'s {CONFIG}: {reason}") from error
-
-
-def _network(checkpoint: Checkpoint, layer: int, dtype: str) -> Any:
-    """transformers' text model, cut off after `layer`. Given a name, it would fetch every shard."""
-    import torch
-    import transformers
-
-    config = _text_config(checkpoint)
-    config.num_hidden_layers = layer + 1
-    stack, _ = find_block(checkpoint, parse_config(checkpoint), layer)
-    root = stack.removesuffix(stack.split(".")[-2] + ".")
-    starts = {f"{stack}{index}.": f"layers.{index}." for index in range(layer + 1)}
-    starts[f"{root}embed_tokens."] = "embed_tokens."
-    names = {
-        name: short + name.removeprefix(start)
-        for name in checkpoint.shards
-        for start, short in starts.items()
-        if name.startswith(start)
-    }
-    checkpoint.fetch(names)
-    model_class: Any = transformers.MODEL_MAPPING[type(config)]
-    network, report = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict={short: _to_torch(checkpoint.tensor(name)) for name, short in names.items()},
-        dtype=getattr(torch, dtype),
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
-    misfits = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    if misfits := misfits - {"norm.weight"}:  # The last norm comes after the block.
-        raise ValueError(
-            f"{checkpoint.name} has no {root}{min(misfits)} that fits its {CONFIG}, so the layer's "
-            "input cannot be recorded."
-        )
-    return network
-
-
-def _to_torch(array: np.ndarray) -> Any:
-    import torch
-
-    contents = torch.tensor(array.reshape(-1).view(np.uint8))
-    return contents.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:

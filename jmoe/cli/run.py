@@ -23,7 +23,7 @@ from jmoe import reference
 from jmoe.backends import BACKENDS
 from jmoe.checkpoint import Layer, load_layer, read_config
 from jmoe.checkpoint.layer import shared_routing
-from jmoe.cli import recording
+from jmoe.cli import network, recording
 from jmoe.cli.common import add_format, check_format, positive, print_fields
 from jmoe.cli.recording import TOLERANCES, Recording, relative_error
 from jmoe.experts import DTYPES, Experts, in_out, scheme_of, w1_arrays
@@ -132,11 +132,11 @@ def _why_seeded(args: argparse.Namespace, layer: Layer) -> str | None:
 def _token_ids(args: argparse.Namespace, text: str) -> tuple[list[int], str]:
     """The ids to run, and what they are."""
     try:
-        token_ids = recording.tokenize(args.model, text)
+        token_ids = network.tokenize(args.model, text)
     except ValueError as error:
         if args.text is not None:
             raise
-        token_ids = recording.seeded_ids(args.model, args.tokens)
+        token_ids = network.seeded_ids(args.model, args.tokens)
         print(error, file=sys.stderr)
         return token_ids, "seeded token ids (no usable tokenizer)"
     return token_ids[: args.tokens], f"tokens of {args.text or 'the Gettysburg Address'}"

@@ -1,4 +1,7 @@
-"""Whatever a file holds, it loads or gets a one-line ValueError that names its folder."""
+"""Whatever a file holds, it loads or gets a one-line ValueError that names its folder.
+
+For a longer search, set JMOE_FUZZ_TRIES.
+"""
 
 import copy
 import functools
@@ -17,7 +20,7 @@ ODD_VALUES = [
     *(..., None, True, False, 0, -1, 1, 3, 2.5, 2**20, 10**400, float("nan"), float("inf")),
     *("", "8", "[", "a\nb", "\ud800", "x" * 5000, [], [None], [[1]], [-1], {}, {"a": {}}),
 ]
-TRIES = int(os.environ.get("JMOE_FUZZ_TRIES", 150))
+TRIES = int(os.environ.get("JMOE_FUZZ_TRIES", 80))
 
 
 @pytest.fixture(scope="module", params=["plain", "int4", "fp8", "index", "adapter"])

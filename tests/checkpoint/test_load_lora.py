@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 import jmoe
 from tests.checkpoint import adapters, tiny
@@ -29,9 +30,21 @@ def run(experts, lora, adapter_ids=None):
     return jmoe.fused_experts(X, ROUTING, experts, lora=lora, adapter_ids=adapter_ids)
 
 
-def output_of(block):
+def merged(experts, lora):
+    """The experts' weights with the first adapter added."""
+    (a1, b1), (a2, b2) = jax.device_get([(lora.a1, lora.b1), (lora.a2, lora.b2)])
+
+    def add(weight, a, b):
+        products = jax.tree.leaves(jax.tree.map(lambda a, b: (b @ a)[0], a, b))
+        change = np.concatenate(products, axis=1) if products else np.zeros((1, 1), "f4")
+        return np.asarray(weight) + (change if experts.layout == "out_in" else change.mT)
+
+    return dataclasses.replace(experts, w1=add(experts.w1, a1, b1), w2=add(experts.w2, a2, b2))
+
+
+def output_of(block, x=X):
     weights, ids = map(torch.tensor, ROUTING)
-    return block.experts(torch.tensor(X), ids, weights).detach().numpy()
+    return block.experts(torch.tensor(x), ids, weights).detach().numpy()
 
 
 def adapt(folder, family="qwen3_moe", changes=(), linears=None, **options):
@@ -66,16 +79,28 @@ CASES = {
 def test_an_adapter_gives_pefts_output(tmp_path, case):
     experts, before, after = adapt(tmp_path, **CASES[case])
     assert np.linalg.norm(after - before) > 0.03 * np.linalg.norm(before)
-    assert_close(run(experts, jmoe.load_lora(tmp_path, 1, experts=experts)), after, 1e-5)
+    lora = jmoe.load_lora(tmp_path, 1, experts=experts)
+    # Merged weights share one compilation. The tests below run the factors themselves.
+    assert_close(run(merged(experts, lora), None), after, 1e-5)
 
 
 def test_llama4_whose_weights_peft_takes_the_other_way_round(tmp_path):
     model = tiny.save(tmp_path, family="llama4_text")
     block, experts = tiny.blocks(model)[1], jmoe.load_layer(tmp_path, 1).experts
     adapters.save(tmp_path / "adapter", model, **BOTH).merge_and_unload()
-    lora = jmoe.load_lora(tmp_path / "adapter", 1, experts=experts)
-    merged = [experts.w1 + (lora.b1 @ lora.a1)[0].mT, experts.w2 + (lora.b2 @ lora.a2)[0].mT]
-    assert_close(merged, [p.detach().numpy() for p in block.experts.parameters()], 1e-6)
+    both = merged(experts, jmoe.load_lora(tmp_path / "adapter", 1, experts=experts))
+    assert_close([both.w1, both.w2], [p.detach().numpy() for p in block.experts.parameters()], 1e-6)
+
+
+@pytest.mark.hub
+def test_real_granite(tmp_path):
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=2).float()
+    adapters.save(tmp_path, model, **BOTH)
+    x = RNG.standard_normal((18, 1024), np.float32)
+    experts = jax.tree.map(jnp.float32, jmoe.load_layer(name, 1).experts)
+    out = jmoe.fused_experts(x, ROUTING, experts, lora=jmoe.load_lora(tmp_path, 1, experts=experts))
+    assert_close(out, output_of(tiny.blocks(model)[1], x), 1e-5)
 
 
 def test_adapters_of_every_kind_share_a_batch(tmp_path):

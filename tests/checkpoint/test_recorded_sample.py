@@ -15,7 +15,7 @@ import pytest
 from safetensors.flax import load_file, save_file
 
 import jmoe
-from jmoe.cli import recording
+from jmoe.cli import network, recording
 from jmoe.cli.recording import Recording
 
 
@@ -23,7 +23,7 @@ def save_sample(path, model="ibm-granite/granite-3.1-1b-a400m-instruct", index=1
     layer = jmoe.load_layer(model, int(index))
     count = len(layer.router_weight)
     held = range(1, count, 2)
-    token_ids = recording.tokenize(model, recording.TEXT)[:256]
+    token_ids = network.tokenize(model, recording.TEXT)[:256]
     recorded = recording.record(model, int(index), token_ids, "bfloat16", held)
     experts = jax.tree.map(lambda w: w[1::2].astype(jnp.bfloat16), layer.experts)
     arrays = {

@@ -116,8 +116,18 @@ def test_code_in_a_checkpoint_is_never_run(command, tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_earlier_layer_that_does_not_fit_is_not_made_up(command, tmp_path):
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("config.json", {"intermediate_size": 32}, "no model.layers.0.mlp.down_proj.weight that"),
+        ("config.json", {"rms_norm_eps": "small"}, "transformers refuses"),
+        ("config.json", {"num_key_value_heads": 0}, "cannot build the model"),
+        ("tokenizer.json", {"model": 3}, "has no tokenizer"),
+    ],
+)
+def test_what_only_transformers_reads_gets_a_clear_error(command, tmp_path, file, changes, message):
     tiny.save(tmp_path, torch.bfloat16, "qwen3_moe")
-    tiny.edit_config(tmp_path, intermediate_size=32)
-    error = command("run", "--model", tmp_path, status=2)["stderr"]
-    assert "no model.layers.0.mlp.down_proj.weight that fits" in error
+    tiny.edit_config(tmp_path, file, **changes)
+    error = command("run", "--model", tmp_path, "--text", __file__, status=2)["stderr"]
+    assert error.splitlines()[-1].startswith("jmoe run: error: ")
+    assert message in error and str(tmp_path) in error
