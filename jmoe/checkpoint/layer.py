@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
-from jmoe.api import fused_experts, fused_moe
-from jmoe.checks import check_array
+from jmoe.api import fused_experts, fused_moe, route
+from jmoe.checks import check_array, static
 from jmoe.experts import Experts
+from jmoe.parallel.api import sharded_experts
 from jmoe.routing import Router, Routing
 
 
@@ -27,6 +29,9 @@ class Layer:
         experts: The routed experts.
         shared: Experts that every token passes through, each with weight 1 unless it is gated.
         shared_gate: [S, D]. The sigmoid of x's product with a row is that shared expert's weight.
+        mesh: The devices that the routed experts are spread over, if any.
+        expert_axis: As for `sharded_experts`.
+        model_axis: As for `sharded_experts`.
     """
 
     router_weight: Array
@@ -35,6 +40,9 @@ class Layer:
     experts: Experts
     shared: Experts | None = None
     shared_gate: Array | None = None
+    mesh: Mesh | None = static(default=None)
+    expert_axis: tuple[str, ...] = static(default=())
+    model_axis: tuple[str, ...] = static(default=())
 
     def logits(self, x: Array) -> Array:
         """[..., E], left in float32: rounding them would change the choice at near-ties."""
@@ -48,12 +56,17 @@ class Layer:
     def __call__(self, x: Array, *, mask: Array | None = None, **options: Any) -> Array:
         """A token whose `mask` is False gives zeros.
 
-        `options` are those of `fused_moe`.
+        `options` are those of `fused_moe`, or on a mesh those of `sharded_experts`.
         """
         if mask is not None:
             check_array("mask", mask, "boolean", x.shape[:-1])
             x = jnp.where(mask[..., None], x, 0)  # Or its NaN would reach the router's gradient.
-        y = fused_moe(x, self.logits(x), self.experts, self.router, mask=mask, **options)
+        if self.mesh is None:
+            y = fused_moe(x, self.logits(x), self.experts, self.router, mask=mask, **options)
+        else:
+            routing = route(self.logits(x), self.router, mask=mask, backend=options.get("backend"))
+            axes: dict[str, Any] = {"expert_axis": self.expert_axis, "model_axis": self.model_axis}
+            y = sharded_experts(x, routing, self.experts, mesh=self.mesh, **axes, **options)
         if self.shared is None:
             return y
         weights, ids = shared_routing(x, self.shared, self.shared_gate)

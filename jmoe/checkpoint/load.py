@@ -1,21 +1,41 @@
-"""`load_layer`: one MoE block of a checkpoint."""
+"""`load_layer`: one MoE block of a checkpoint, whole or spread over a mesh."""
 
 import dataclasses
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jmoe.checkpoint.block import Block
 from jmoe.checkpoint.config import LayerConfig, parse_config
 from jmoe.checkpoint.files import Checkpoint, progress
 from jmoe.checkpoint.layer import Layer, check_layer_number, some_of
-from jmoe.checkpoint.saved import Piece, Saved
+from jmoe.checkpoint.saved import Index, Piece, Saved
+from jmoe.parallel.axes import AxisNames, checked_axes
+from jmoe.parallel.weights import expert_shardings
 
 
-def load_layer(folder_or_hub_id: str | os.PathLike[str], layer: int) -> Layer:
-    """Reads MoE block number `layer` of a safetensors checkpoint, in its own format and layout."""
+def load_layer(
+    folder_or_hub_id: str | os.PathLike[str],
+    layer: int,
+    *,
+    mesh: Mesh | None = None,
+    expert_axis: AxisNames = None,
+    model_axis: AxisNames = None,
+) -> Layer:
+    """Reads MoE block number `layer` of a safetensors checkpoint, in its own format and layout.
+
+    Args:
+        folder_or_hub_id: The checkpoint. Only the files that are needed are fetched.
+        layer: Counted from 0, dense layers included.
+        mesh: Devices to spread the experts over. A process reads only its own devices' slices.
+        expert_axis: The mesh axes that split the experts. By default, all but `model_axis`.
+        model_axis: The mesh axes that split each expert's width.
+    """
     check_layer_number(layer)
+    placement = _placement(mesh, expert_axis, model_axis)
     checkpoint = Checkpoint(folder_or_hub_id)
     config = parse_config(checkpoint)
     if layer >= config.layers:
@@ -25,10 +45,25 @@ def load_layer(folder_or_hub_id: str | os.PathLike[str], layer: int) -> Layer:
             f"Layer {layer} of {checkpoint.name} is dense: it has no experts. Its MoE layers are "
             f"{some_of(config.moe_layers)}."
         )
-    return _read(checkpoint, _on_disk(Block(checkpoint, config, layer), config))
+    return _read(checkpoint, _on_disk(Block(checkpoint, config, layer), config, placement), config)
 
 
-def _on_disk(block: Block, config: LayerConfig) -> Layer:
+def _placement(mesh: Mesh | None, expert_axis: AxisNames, model_axis: AxisNames) -> dict[str, Any]:
+    if mesh is None:
+        if expert_axis or model_axis:
+            raise ValueError("expert_axis and model_axis name axes of a mesh. Pass mesh= too.")
+        return {}
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}. Use jax.make_mesh."
+        )
+    expert, _, model = checked_axes(mesh, expert_axis, (), model_axis)
+    if expert_axis is None:
+        expert = tuple(axis for axis in mesh.axis_names if axis not in model)
+    return {"mesh": mesh, "expert_axis": expert, "model_axis": model}
+
+
+def _on_disk(block: Block, config: LayerConfig, placement: dict[str, Any]) -> Layer:
     """The layer with `Saved` in place of its arrays."""
     shared, shared_gate = block.shared()
     selection_bias = block.array(config.family.selection_bias, Piece((), "float32"))
@@ -36,16 +71,47 @@ def _on_disk(block: Block, config: LayerConfig) -> Layer:
         router_weight=block.router_weight(),
         router_bias=block.array(config.family.router_bias, Piece(())),
         router=dataclasses.replace(config.router, selection_bias=selection_bias),
-        experts=block.experts(paired=False),
+        # Each device needs the same slice of the gate's width and of the up projection's.
+        experts=block.experts(paired=bool(placement.get("model_axis"))),
         shared=shared,
         shared_gate=shared_gate,
+        **placement,
     )
     block.check_all_taken()
     return layer
 
 
-def _read(checkpoint: Checkpoint, layer: Layer) -> Layer:
+def _read(checkpoint: Checkpoint, layer: Layer, config: LayerConfig) -> Layer:
     arrays, structure = jax.tree.flatten(layer)
-    checkpoint.fetch(name for a in arrays if isinstance(a, Saved) for name in a.names())
+    shardings = _shardings(layer, config) if layer.mesh else [None] * len(arrays)
+    checkpoint.fetch(
+        name
+        for array, sharding in zip(arrays, shardings, strict=True)
+        if isinstance(array, Saved)
+        for index in _local_slices(array, sharding)
+        for name in array.names(index)
+    )
     with progress("reading", "array", arrays) as counted:
-        return jax.tree.unflatten(structure, [jnp.asarray(array[()]) for array in counted])
+        return jax.tree.unflatten(structure, list(map(_array, counted, shardings)))
+
+
+def _shardings(layer: Layer, config: LayerConfig) -> list[Any]:
+    def abstract(array: Any) -> jax.ShapeDtypeStruct:
+        dtype = array.piece.dtype if isinstance(array, Saved) else array.dtype
+        return jax.ShapeDtypeStruct(array.shape, dtype or config.dtype)
+
+    assert layer.mesh
+    experts = jax.tree.map(abstract, layer.experts)
+    split = expert_shardings(experts, layer.mesh, layer.expert_axis, layer.model_axis)
+    whole = jax.tree.broadcast(NamedSharding(layer.mesh, PartitionSpec()), layer)
+    return jax.tree.leaves(dataclasses.replace(whole, experts=split))
+
+
+def _local_slices(array: Saved, sharding: Any) -> list[Index]:
+    return [*sharding.addressable_devices_indices_map(array.shape).values()] if sharding else [()]
+
+
+def _array(array: Any, sharding: Any) -> jax.Array:
+    if sharding is None:
+        return jnp.asarray(array[()])
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
