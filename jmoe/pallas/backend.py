@@ -8,8 +8,8 @@ from jax import Array
 
 from jmoe import device
 from jmoe.device import Device
-from jmoe.operands import Gradients, LayerOperands, MatmulOperands, Operands, RouteOperands, Saved
-from jmoe.pallas import backward, elementwise, forward, heuristic, route
+from jmoe.operands import Gradients, LayerOperands, MaskedOperands, Operands, RouteOperands, Saved
+from jmoe.pallas import backward, elementwise, forward, heuristic, masked, route
 from jmoe.pallas import tactic as tactics
 from jmoe.pallas.gradient_epilogue import with_gradient
 from jmoe.pallas.intrinsics import SPAN
@@ -42,10 +42,8 @@ class PallasBackend:
     def unsupported(self, problem: Problem, tactic: Any = None) -> str | None:
         if reason := self.unavailable(problem.device):
             return reason
-        if scheme := problem.w1_format or problem.w2_format:
-            return f"the kernels take plain weights, not {scheme.format}"
-        if problem.op == "masked":
-            return "there is no kernel for masked_matmul"
+        if problem.x_format and not (problem.w1_format and problem.w1_format.fp8):
+            return "the kernels multiply an fp8 lhs only by fp8 weights"
         if problem.adapters:
             return "there are no kernels for LoRA adapters"
         if problem.dtype not in ("bfloat16", "float16"):
@@ -74,7 +72,8 @@ class PallasBackend:
         target = self.target(problem.device)
         if isinstance(operands, LayerOperands):
             return forward.layer(operands, problem, tactic, target, keep)
-        assert isinstance(operands, MatmulOperands)
+        if isinstance(operands, MaskedOperands):
+            return masked.forward(operands, tactic, target), None
         return forward.matmul(operands, tactic, target), None
 
     def backward(
@@ -90,7 +89,8 @@ class PallasBackend:
         if isinstance(operands, LayerOperands):
             assert saved is not None
             return backward.layer(operands, saved, cotangent, problem, tactic, target, wanted)
-        assert isinstance(operands, MatmulOperands)
+        if isinstance(operands, MaskedOperands):
+            return masked.backward(operands, cotangent, tactic, target, wanted)
         return backward.matmul(operands, cotangent, tactic, target, wanted)
 
 

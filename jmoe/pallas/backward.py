@@ -6,7 +6,7 @@ from typing import cast
 
 from jax import Array
 
-from jmoe.experts import other_layout, w1_arrays
+from jmoe.experts import w1_arrays
 from jmoe.operands import Gradients, LayerOperands, MatmulOperands, Saved
 from jmoe.pallas.bias_gradient import bias_gradient
 from jmoe.pallas.combine import Terms, combine
@@ -16,13 +16,13 @@ from jmoe.pallas.gemm import Inputs, gemm
 from jmoe.pallas.gradient_epilogue import Derived, Differentiate
 from jmoe.pallas.launch import Target
 from jmoe.pallas.plan import Pairs
+from jmoe.pallas.projection import transposed_weights
 from jmoe.pallas.routing_gradient import WeightTerms, logits_gradient, weights_gradient
 from jmoe.pallas.rows import Rows, RowWeights
 from jmoe.pallas.schedule import Groups
 from jmoe.pallas.tactic import LayerGradientTactic, MatmulGradientTactic
 from jmoe.pallas.tile import Tile
 from jmoe.pallas.weight_gradient import Factor, weight_gradient
-from jmoe.pallas.weights import DenseWeights
 from jmoe.problem import Problem
 from jmoe.routing import Routing
 
@@ -49,10 +49,10 @@ def matmul(
 ) -> Gradients:
     groups, layout, gradients = groups_of(operands), operands.layout, {}
     if "lhs" in wanted:
-        weights = DenseWeights.of(operands.rhs, layout=other_layout(layout))
+        weights = transposed_weights([operands.rhs], layout)
         store = StoreAndZeroTail(live_rows=operands.live_tokens)
         inputs = Inputs(Rows(cotangent), weights, groups, store)
-        gradients["lhs"] = gemm(inputs, tactic.lhs, target, "lhs_gradient")
+        gradients["lhs"] = gemm(inputs, tactic.lhs, cotangent.dtype, target, "lhs_gradient")
     if "rhs" in wanted:
         factors = Factor.of(Rows(operands.lhs)), Factor.of(Rows(cotangent))
         gradients["rhs"] = weight_gradient(*factors, groups, layout, tactic.rhs, target)
@@ -92,20 +92,16 @@ class _Layer:
         epilogue = Differentiate(
             self.saved.pre_activation, self.row_weights, gating, early, outputs
         )
-        inputs = Inputs(
-            self._gathered(self.cotangent),
-            self._transposed(self.experts.w2),  # type: ignore[arg-type]
-            self.groups,
-            epilogue,
-        )
-        return gemm(inputs, self.tactic.down, self.target, "hidden_gradient")
+        weights = transposed_weights([self.experts.w2], self.experts.layout)
+        inputs = Inputs(self._gathered(self.cotangent), weights, self.groups, epilogue)
+        return gemm(inputs, self.tactic.down, self.cotangent.dtype, self.target, "hidden_gradient")
 
     @functools.cached_property
     def d_rows(self) -> Array:
         """The gradient of each row's input, before the weight under `weight_on_input`."""
-        weights = self._transposed(*w1_arrays(self.experts))
+        weights = transposed_weights(w1_arrays(self.experts), self.experts.layout)
         inputs = Inputs(Rows(self.derived.d_pre), weights, self.groups, Store())
-        return gemm(inputs, self.tactic.up, self.target, "input_gradient")
+        return gemm(inputs, self.tactic.up, self.cotangent.dtype, self.target, "input_gradient")
 
     def x(self) -> Array:
         weights = self.routing.weights if self.early else None
@@ -150,9 +146,6 @@ class _Layer:
 
     def _gathered(self, tokens: Array) -> Rows:
         return Rows(tokens, self.plan.pair_of_row, self.problem.top_k)
-
-    def _transposed(self, *arrays: Array) -> DenseWeights:
-        return DenseWeights.of(*arrays, layout=other_layout(self.experts.layout))
 
     def _weight_gradient(self, inputs: Factor, cotangent: Factor, tile: Tile) -> Array:
         return weight_gradient(

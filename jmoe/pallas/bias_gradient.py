@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import ROW_THREADS, SLAB_ROWS, SPAN, Ref
 from jmoe.pallas.launch import Target, block_index, launch
-from jmoe.pallas.rows import Rows, RowWeights
+from jmoe.pallas.rows import Rows, RowWeights, slab_places
 from jmoe.pallas.schedule import Groups
 from jmoe.pallas.warp import divide, divide_up
 
@@ -35,7 +35,8 @@ def bias_gradient(
 
         def add_rows(step: Array, total: Array) -> Array:
             first = start + step * _HEIGHT
-            sources = rows.sources(rows.look_up(first, end - first, _HEIGHT), end - first)
+            places = slab_places(_HEIGHT)
+            sources = rows.sources(rows.look_up(first, end - first, places), end - first, places)
             for slab, source in enumerate(sources):
                 col, live = span * SPAN + piece * _PIECE, source >= 0
                 values = intrinsics.load(rows.array, source, col, where=live, width=_PIECE)

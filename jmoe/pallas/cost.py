@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jmoe.device import H100
 from jmoe.pallas.tactic import Shape
-from jmoe.pallas.tile import MMA_M, Tile
+from jmoe.pallas.tile import MMA_M, Tile, weight_bits
 from jmoe.problem import Problem
 
 
@@ -21,6 +21,7 @@ class Rates(NamedTuple):
     cache: float = 3.8e5  # Bytes from L2 that take the power of a microsecond of those.
     step: float = 0.04  # A stage's barriers.
     epilogue: float = 9e3  # Elements that one consumer unloads.
+    decode: float = 3e4  # Weights that one consumer decodes. Counted from instructions, not fitted.
     blend: float = 4.0  # The norm that joins two limits, since neither hides the other entirely.
 
 
@@ -46,11 +47,17 @@ def estimate(problem: Problem, shape: Shape, tile: Tile, rates: Rates = RATES) -
 
     # A short wgmma waits for its 64 rows of weights to leave shared memory.
     macs = tile.span * tile.depth * max(load.height, (MMA_M + load.height) / 2)
-    cached = 2 * tile.depth * (tile.span / tile.cluster + load.height)
-    multiply = macs / rates.macs + cached / rates.cache + rates.step
+    weights, rows = (size * tile.depth for size in _element_bytes(shape))
+    cached = weights * tile.span / tile.cluster + rows * load.height
+    multiply = macs / rates.macs / (1 + shape.fp8) + cached / rates.cache + rates.step
+    if shape.fp8:  # One consumer scales its product only while another's wgmmas run.
+        multiply *= 2 / tile.sharers
+    elif shape.scheme is not None:
+        decode = (1 + shape.transposed) * tile.cols * tile.depth / rates.decode
+        multiply = blend(multiply, decode)
     # One stage is being multiplied and another is released late. Only the rest hide latency.
-    refill = rates.latency / (tile.stages(problem.experts) - 1.5)
-    draw = 2 * tile.depth * (tile.span + load.height) / rates.block
+    refill = rates.latency / (shape.stages(tile, problem.experts) - 1.5)
+    draw = (weights * tile.span + rows * load.height) / rates.block
     busy = load.steps * blend(multiply, max(refill, draw))
     unload = shape.effort * load.height * tile.cols / rates.epilogue
     busy = max(busy, (busy + unload) / 2) if tile.turns else busy + unload
@@ -66,7 +73,8 @@ def estimate(problem: Problem, shape: Shape, tile: Tile, rates: Rates = RATES) -
 def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
     groups, sizes = _groups(problem)
     inputs, outputs = shape.inputs * shape.segments, shape.outputs * shape.parts
-    moved = 2 * groups * (inputs * outputs + statistics.fmean(sizes) * (inputs + outputs))
+    size = _element_bytes(shape)[0]
+    moved = groups * (size * inputs * outputs + 2 * statistics.fmean(sizes) * (inputs + outputs))
 
     def mean_count(size: int) -> float:
         return statistics.fmean(math.ceil(rows / size) for rows in sizes)
@@ -79,8 +87,13 @@ def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
     height = tile.unit * max(mean_count(tile.unit) / row_tiles, 1)
     run: float = tile.depth if shape.layout == "out_in" else tile.span / shape.parts
     tiles = groups * row_tiles * math.ceil(outputs / tile.span)
-    waste = 1 + rates.burst / run + rates.reread * (1 - tile.cluster / row_tiles)
-    return _Load(tiles, inputs // tile.depth, height, moved, waste)
+    waste = 1 + rates.burst * 2 / size / run + rates.reread * (1 - tile.cluster / row_tiles)
+    return _Load(tiles, math.ceil(inputs / tile.depth), height, moved, waste)
+
+
+def _element_bytes(shape: Shape) -> tuple[float, float]:
+    """Of the weights and of the rows."""
+    return weight_bits(shape.scheme) / 8, 1 if shape.fp8 else 2
 
 
 def streams(problem: Problem, tile: Tile, outputs: int) -> bool:

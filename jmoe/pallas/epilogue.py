@@ -1,6 +1,7 @@
 """The forward epilogues: what becomes of a GEMM's product, a slab of rows at a time."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -12,6 +13,7 @@ from jmoe.activations import Activation
 from jmoe.checks import static
 from jmoe.pallas import elementwise, intrinsics
 from jmoe.pallas.intrinsics import ROW_THREADS, SLAB_ROWS, SPAN, Ref
+from jmoe.pallas.schedule import Groups
 from jmoe.pallas.warp import divide, divide_up, live_count
 
 
@@ -74,17 +76,34 @@ class StoreAndZeroTail(Store):
     live_rows: Array | None = None
 
     def finish_tail(self, outputs: Ref, first_row: Array, worker: Array, workers: int) -> None:
-        rows, width = outputs.shape
-        left = live_count(self.live_rows, rows) - first_row
-        row, piece = divide(intrinsics.thread_index(), ROW_THREADS)
-        zeros = intrinsics.pack([jnp.float32(0)] * (SPAN // ROW_THREADS))
+        end = live_count(self.live_rows, outputs.shape[0])
+        _zero_rows(outputs, first_row, end, lambda row: row < end, worker, workers)
 
-        @pl.loop(0, divide_up(divide_up(left, SLAB_ROWS) - worker, workers))
-        def _(i: Array) -> None:
-            place = (i * workers + worker) * SLAB_ROWS + row
-            col = piece * zeros.shape[1]
-            slab = Slab(worker, first_row + place, col, zeros.shape[1], place < left)
-            pl.loop(0, width // SPAN)(lambda span: slab.store(outputs, zeros, span * SPAN))
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StoreAndZeroPadding(Store):
+    """Also zeroes the rows between `groups` that have a stride."""
+
+    groups: Groups
+
+    def finish_tail(self, outputs: Ref, first_row: Array, worker: Array, workers: int) -> None:
+        end = outputs.shape[0]
+        _zero_rows(outputs, 0, end, lambda r: (r < end) & ~self.groups.covers(r), worker, workers)
+
+
+def _zero_rows(
+    ref: Ref, start: Any, end: Any, dead: Callable[[Array], Array], worker: Array, workers: int
+) -> None:
+    """One worker's share of the slabs from `start` to `end`."""
+    place, piece = divide(intrinsics.thread_index(), ROW_THREADS)
+    zeros = intrinsics.pack([jnp.float32(0)] * (SPAN // ROW_THREADS))
+
+    @pl.loop(0, divide_up(divide_up(end - start, SLAB_ROWS) - worker, workers))
+    def _(i: Array) -> None:
+        row = start + (i * workers + worker) * SLAB_ROWS + place
+        slab = Slab(worker, row, piece * zeros.shape[1], zeros.shape[1], dead(row))
+        pl.loop(0, ref.shape[1] // SPAN)(lambda span: slab.store(ref, zeros, span * SPAN))
 
 
 @dataclasses.dataclass(frozen=True)

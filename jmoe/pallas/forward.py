@@ -1,8 +1,10 @@
 """The forward pass, stage by stage."""
 
+import dataclasses
+
 from jax import Array
 
-from jmoe.experts import Experts, w1_arrays
+from jmoe.experts import w1_arrays
 from jmoe.operands import LayerOperands, MatmulOperands, Saved
 from jmoe.pallas.affine import Affine
 from jmoe.pallas.combine import Terms, combine
@@ -11,10 +13,11 @@ from jmoe.pallas.epilogue import Activate, Gating, Store, StoreAndZeroTail
 from jmoe.pallas.gemm import Inputs, gemm
 from jmoe.pallas.launch import Target
 from jmoe.pallas.plan import Plan, route_and_sort, sort_by_expert
+from jmoe.pallas.projection import forward_weights
+from jmoe.pallas.quant.activations import Live, rows_for
 from jmoe.pallas.rows import Rows, RowWeights
 from jmoe.pallas.schedule import Groups
 from jmoe.pallas.tactic import LayerTactic, MatmulTactic
-from jmoe.pallas.weights import DenseWeights, Part
 from jmoe.problem import Problem
 from jmoe.routing import Routing
 
@@ -27,16 +30,21 @@ def layer(
     groups = Groups(plan.sizes)
 
     on_input = RowWeights(routing.weights, plan.pair_of_row) if experts.weight_on_input else None
-    tokens = Rows(x, plan.pair_of_row, problem.top_k)
-    affine = Affine(experts.bias1, on_input, gating.offsets)
-    w1 = _up_weights(experts, gating, streams(problem, tactic.up, problem.hidden))
-    up = Inputs(tokens, w1, groups, Activate(gating, keep), affine, upcoming=experts.w2)  # type: ignore[arg-type]
-    hidden, pre_activation = gemm(up, tactic.up, target, "up")
-
+    streamed = streams(problem, tactic.up, problem.hidden)
+    w1 = forward_weights(w1_arrays(experts), experts.layout, gating.offsets, streamed)
     streamed = streams(problem, tactic.down, problem.model)
-    w2 = DenseWeights.of(experts.w2, layout=experts.layout, streamed=streamed)  # type: ignore[arg-type]
-    down = Inputs(Rows(hidden), w2, groups, Store(), Affine(experts.bias2), early=True)
-    y = gemm(down, tactic.down, target, "down")
+    w2 = forward_weights([experts.w2], experts.layout, streamed=streamed)
+
+    live = Live(len(x), operands.live_tokens)
+    tokens = rows_for(w1_arrays(experts), Rows(x, plan.pair_of_row, problem.top_k), live, target)
+    affine = Affine(experts.bias1, on_input, gating.offsets)
+    up = Inputs(tokens, w1, groups, Activate(gating, keep), affine, upcoming=w2)
+    hidden, pre_activation = gemm(up, tactic.up, x.dtype, target, "up")
+
+    live = dataclasses.replace(live, row_of_pair=plan.row_of_pair)
+    rows = rows_for([experts.w2], Rows(hidden), live, target)
+    down = Inputs(rows, w2, groups, Store(), Affine(experts.bias2), early=True)
+    y = gemm(down, tactic.down, x.dtype, target, "down")
 
     on_output = None if experts.weight_on_input else routing.weights
     out = combine(Terms(y, plan.row_of_pair, on_output, operands.live_tokens), len(x), target)
@@ -45,10 +53,10 @@ def layer(
 
 
 def matmul(operands: MatmulOperands, tactic: MatmulTactic, target: Target) -> Array:
-    weights = DenseWeights.of(operands.rhs, layout=operands.layout)
+    weights = forward_weights([operands.rhs], operands.layout)
     store = StoreAndZeroTail(live_rows=operands.live_tokens)
     inputs = Inputs(Rows(operands.lhs), weights, groups_of(operands), store)
-    return gemm(inputs, tactic.tile, target, "matmul")
+    return gemm(inputs, tactic.tile, operands.lhs.dtype, target, "matmul")
 
 
 def gating_of(problem: Problem) -> Gating:
@@ -67,12 +75,3 @@ def _route_and_sort(
     if isinstance(routing, Routing):
         return routing, sort_by_expert(routing.ids, problem.experts, target, expert_map, live)
     return route_and_sort(routing._replace(live_tokens=live), problem.experts, target, expert_map)
-
-
-def _up_weights(experts: Experts, gating: Gating, streamed: bool) -> DenseWeights:
-    arrays = w1_arrays(experts)
-    if len(arrays) == 2:
-        parts = tuple(Part((array,)) for array in arrays)
-    else:
-        parts = tuple(Part(arrays, offset) for offset in gating.offsets)
-    return DenseWeights(parts, gating.outputs // len(parts), experts.layout, streamed)

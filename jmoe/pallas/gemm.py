@@ -8,7 +8,6 @@ through shared memory, and hand it to the epilogue a slab of rows at a time.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,17 +18,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.checks import static
 from jmoe.pallas import intrinsics
-from jmoe.pallas.affine import Affine, Coefficients
+from jmoe.pallas.affine import Affine
 from jmoe.pallas.epilogue import Epilogue
-from jmoe.pallas.intrinsics import SWIZZLED, Ref
+from jmoe.pallas.intrinsics import Ref
 from jmoe.pallas.launch import Target, block_index, cluster_rank, launch, warpgroup_index
-from jmoe.pallas.ring import Ring, specialise, tile_roles
+from jmoe.pallas.ring import Ring, Steps, specialise, tile_roles
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.schedule import Groups, Schedule, Work, most_row_tiles
 from jmoe.pallas.staging import Product, Staging
 from jmoe.pallas.tile import Tile
 from jmoe.pallas.warp import divide, divide_up
-from jmoe.pallas.weights import DenseWeights
+from jmoe.pallas.weights import Pass, Weights
 
 
 @jax.tree_util.register_dataclass
@@ -42,36 +41,36 @@ class Inputs:
     """
 
     rows: Rows
-    weights: DenseWeights
+    weights: Weights
     groups: Groups
     epilogue: Epilogue
     affine: Affine = dataclasses.field(default_factory=Affine)
-    upcoming: Array | None = None
+    upcoming: Weights | None = None
     early: bool = static(default=False)
 
 
 class _Scratch(NamedTuple):
-    weights_smem: Ref
-    rows_smem: Ref
+    weights_smem: Any
+    rows_smem: tuple[Ref, Ref | None]
     staging_smem: Ref
     tables: tuple[Ref, Ref]
     ring: Ring
 
 
-def gemm(inputs: Inputs, tile: Tile, target: Target, name: str) -> Any:
-    """Multiplies each group's rows by its weights, and returns the epilogue's outputs."""
+def gemm(inputs: Inputs, tile: Tile, dtype: Any, target: Target, name: str) -> Any:
+    """Multiplies each group's rows by its weights, for the epilogue's outputs in `dtype`."""
     rows, weights, groups = inputs.rows, inputs.weights, inputs.groups
-    dtype, stages = rows.array.dtype, tile.stages(groups.count)
+    stages = weights.stage_count(tile, groups.count)
     col_tiles = pl.cdiv(weights.width * len(weights.parts), tile.span)
     most_tiles = most_row_tiles(rows.count, groups.count, tile) * col_tiles
     clusters = min(most_tiles, max(1, target.cores // tile.cluster))
 
     def body(inputs: Inputs, outputs: Any, scratch: _Scratch) -> None:
-        schedule = Schedule(tile, col_tiles, clusters, *scratch.tables)
+        schedule = Schedule(tile, inputs.groups, col_tiles, clusters, *scratch.tables)
         block = _Block(tile, inputs, outputs, scratch, schedule)
         specialise(
             scratch.ring,
-            prepare=lambda: schedule.build(inputs.groups, rows.count),
+            prepare=lambda: schedule.build(rows.count),
             produce=block.produce,
             consume=block.consume,
             early=inputs.early,
@@ -79,7 +78,7 @@ def gemm(inputs: Inputs, tile: Tile, target: Target, name: str) -> Any:
 
     scratch = _Scratch(
         weights.stages_type(tile, stages),
-        plgpu.SMEM((stages, tile.rows, tile.depth), dtype, transforms=SWIZZLED),
+        rows.stages_type(tile, stages),
         plgpu.SMEM(tile.staging_shape, dtype),
         (groups.table_type(), groups.table_type()),
         Ring.of(stages, len(weights.parts) + 1, tile.consumers, tile.teams),
@@ -111,7 +110,7 @@ class _Block:
     @property
     def steps(self) -> int:
         """Stages that pass for each tile."""
-        return self.inputs.rows.array.shape[1] // self.tile.depth
+        return pl.cdiv(self.inputs.rows.array.shape[1], self.tile.depth)
 
     def produce(self) -> None:
         count, preloaded = self.schedule.count(), jnp.int32(0)
@@ -126,26 +125,24 @@ class _Block:
         self._load_weights(self.schedule.work(turn), turn, k)
 
     def _load_tile(self, preloaded: Array, turn: Array) -> None:
-        tile, rows, work = self.tile, self.inputs.rows, self.schedule.work(turn)
-        ring, rows_smem = self.scratch.ring, self.scratch.rows_smem
-        looked_up = rows.look_up(work.first_row, work.live_rows, tile.rows)
-        sources = rows.sources(looked_up, work.live_rows)
+        ring, work = self.scratch.ring, self.schedule.work(turn)
+        gather = self.inputs.rows.gatherer(self.tile, work, self.scratch.rows_smem)
 
         # Unrolled, a short loop would keep every address in the producer's few registers.
         @pl.loop(0, lax.optimization_barrier(jnp.int32(self.steps)))
         def _(k: Array) -> None:
-            step, col = turn * self.steps + k, k * tile.depth
+            step = turn * self.steps + k
             pl.when(step >= preloaded)(lambda: self._load_weights(work, turn, k))
             slot, full = ring.place(step, turn)
-            # A dead row keeps stale bits. They reach only its own results, which go unstored.
-            intrinsics.gather_rows(rows.array, sources, col, rows_smem, slot, zero_fill=False)
+            gather(slot, k * self.tile.depth)
             intrinsics.arrive_when_gathered(ring.full, full)
 
     def _load_weights(self, work: Work, turn: Array, k: Array) -> None:
         tile, ring, weights = self.tile, self.scratch.ring, self.inputs.weights
         slot, full = ring.acquire(turn * self.steps + k, turn)
-        stage = self.scratch.weights_smem.at[slot]
-        weights.copy(tile, work.group, work.col_tile, k * tile.depth, stage, ring.full.at[full])
+        weights.copy(
+            tile, work, k * tile.depth, self.scratch.weights_smem, slot, ring.full.at[full]
+        )
 
     def consume(self) -> None:
         tile, (team, _) = self.tile, tile_roles(self.tile)
@@ -159,28 +156,19 @@ class _Block:
         self.inputs.epilogue.finish_tail(self.outputs, end, worker, workers)
 
     def _compute_tile(self, turn: Array) -> None:
-        tile, weights, work = self.tile, self.inputs.weights, self.schedule.work(turn)
-        staging = Staging(tile, self.scratch.staging_smem, len(weights.parts), weights.width)
+        tile, scratch, weights = self.tile, self.scratch, self.inputs.weights
+        work = self.schedule.work(turn)
+        staging = Staging(tile, scratch.staging_smem, len(weights.parts), weights.width)
         staging.prefetch(work, self.inputs.epilogue)
-        multiply = functools.partial(
-            self._multiply, staging, self.inputs.affine.fetch(tile, work), turn
-        )
+        affine = self.inputs.affine.fetch(tile, work)
+        steps = Steps(scratch.ring, turn * self.steps, self.steps, tile_roles(tile)[0])
+
+        def multiply(height: int) -> Product:
+            run = Pass(tile, work, height, steps, scratch.weights_smem, *scratch.rows_smem)
+            return staging.cut(affine.apply(weights.multiply(run)))
+
         # wgmma's N is part of the instruction, so each height has a loop of its own.
         heights = range(tile.unit, tile.rows + 1, tile.unit)
         loops = [functools.partial(multiply, height) for height in heights]
         product = lax.switch(divide_up(work.live_rows, tile.unit) - 1, loops)
         staging.unload(product, work, self.inputs.epilogue, self.outputs)
-
-    def _multiply(
-        self, staging: Staging, affine: Coefficients, turn: Array, height: int
-    ) -> Product:
-        tile, scratch, (team, sharer) = self.tile, self.scratch, tile_roles(self.tile)
-
-        def multiply_stage(accumulators: Sequence[Ref], slot: Array) -> None:
-            stage, tokens = scratch.weights_smem.at[slot], scratch.rows_smem.at[slot, :height]
-            for block, acc in enumerate(accumulators):
-                plgpu.wgmma(acc, self.inputs.weights.operand(tile, stage, block, sharer), tokens.T)
-
-        shape, first = (tile.cols, height), turn * self.steps
-        blocks = scratch.ring.accumulate(multiply_stage, shape, first, self.steps, team)
-        return staging.cut(affine.apply(blocks))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,37 +54,63 @@ class Ring:
         plgpu.barrier_wait(self.empty.at[slot])
         return slot, full
 
+
+class Steps(NamedTuple):
+    """The `count` steps of a tile from step `first`, as a consumer of `team` meets them."""
+
+    ring: Ring
+    first: Array
+    count: Array | int
+    team: Array | int
+
     def accumulate(
-        self,
-        multiply: Callable[[Sequence[Ref], Array], None],
-        shape: tuple[int, int],
-        first: Array,
-        steps: Array | int,
-        team: Array | int,
+        self, multiply: Callable[[Sequence[Ref], Array], None], shape: tuple[int, int]
     ) -> list[Array]:
-        """The float32 sum over `steps` steps from `first`, in blocks of one wgmma each.
+        """The float32 sum over the steps, in blocks of one wgmma each.
 
         `multiply(accumulators, slot)` issues a step's wgmmas, one for each accumulator.
         """
+        empty = self.ring.empty
 
         def run(*accumulators: Ref) -> list[Array]:
-            def consume(k: Array, slots: tuple[Array, Array]) -> tuple[Array, Array]:
-                previous, slot = slots
-                plgpu.barrier_wait(self.full.at[team * self.stages + slot])
+            def consume(k: Array, slot: Array, previous: Array) -> Array:
                 multiply(accumulators, slot)
                 # This step's wgmmas still read their slot, so slots are released one step late.
                 plgpu.wgmma_wait(len(accumulators))
-                plgpu.barrier_arrive(self.empty.at[previous], predicate=k > 0)
-                return slot, lax.select(slot == self.stages - 1, 0, slot + 1)
+                plgpu.barrier_arrive(empty.at[previous], predicate=k > 0)
+                return slot
 
-            start = divide(first, self.stages)[1]
-            last, _ = lax.fori_loop(0, steps, consume, (start, start))
+            last = self._when_full(consume, self._first_slot())
             blocks = [acc[...] for acc in accumulators]
-            plgpu.barrier_arrive(self.empty.at[last], predicate=jnp.greater(steps, 0))
+            plgpu.barrier_arrive(empty.at[last], predicate=jnp.greater(self.count, 0))
             return blocks
 
         height, width = shape
         return pl.run_scoped(run, *[plgpu.ACC((MMA_M, width), jnp.float32)] * (height // MMA_M))
+
+    def fold[T](self, step: Callable[[Array, Array, T], T], initial: T) -> T:
+        """For a `step(k, slot, carry)` that has finished with its slot when it returns."""
+
+        def consume(k: Array, slot: Array, carry: T) -> T:
+            carry = step(k, slot, carry)
+            intrinsics.sync_threads()  # One thread arrives for all.
+            plgpu.barrier_arrive(self.ring.empty.at[slot])
+            return carry
+
+        return self._when_full(consume, initial)
+
+    def _first_slot(self) -> Array:
+        return divide(self.first, self.ring.stages)[1]
+
+    def _when_full[T](self, consume: Callable[[Array, Array, T], T], initial: T) -> T:
+        stages = self.ring.stages
+
+        def step(k: Array, state: tuple[T, Array]) -> tuple[T, Array]:
+            carry, slot = state
+            plgpu.barrier_wait(self.ring.full.at[self.team * stages + slot])
+            return consume(k, slot, carry), lax.select(slot == stages - 1, 0, slot + 1)
+
+        return lax.fori_loop(0, self.count, step, (initial, self._first_slot()))[0]
 
 
 def tile_roles(tile: Tile) -> tuple[Array | int, Array | int]:

@@ -1,48 +1,84 @@
 """Row mappings: where the rows of a plan find their inputs and their routing weights."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.checks import static
 from jmoe.pallas import intrinsics
-from jmoe.pallas.intrinsics import ROW_THREADS, SLAB_ROWS
+from jmoe.pallas.intrinsics import ROW_THREADS, SLAB_ROWS, SWIZZLED, THREADS, Ref
+from jmoe.pallas.quant.table import Table
+from jmoe.pallas.schedule import Work
+from jmoe.pallas.tile import FP8_DEPTH, Tile
 from jmoe.pallas.warp import divide
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """An `array` that is in the plan's order already, or with `pair_of_row` has a row a token."""
+    """An `array` that is in the plan's order already, or with `pair_of_row` has a row a token.
+
+    Rows in fp8 come with `scales`, as a table of one matrix.
+    """
 
     array: Array
     pair_of_row: Array | None = None
     top_k: int = static(default=1)
+    scales: Table | None = None
 
     @property
     def count(self) -> int:
         return self.array.shape[0] * self.top_k
 
-    def look_up(self, first: Array, live: Array, height: int) -> list[Array]:
+    def look_up(self, first: Array, live: Array, places: list[Array]) -> list[Array]:
         """Starts the loads that `sources` needs, for a tile of `live` rows from `first`."""
         if self.pair_of_row is None:
-            return [first + place for place in _places(height)]
-        return [
-            intrinsics.load(self.pair_of_row, first + p, where=p < live) for p in _places(height)
-        ]
+            return [first + place for place in places]
+        return [intrinsics.load(self.pair_of_row, first + p, where=p < live) for p in places]
 
-    def sources(self, looked_up: list[Array], live: Array) -> list[Array]:
-        """For each slab of the tile, the row of `array` that this thread copies, or -1."""
+    def sources(self, looked_up: list[Array], live: Array, places: list[Array]) -> list[Array]:
+        """The row of `array` for each of the thread's places in the tile, or -1."""
         return [
             jnp.where(place < live, divide(pair, self.top_k)[0], -1)
-            for place, pair in zip(_places(SLAB_ROWS * len(looked_up)), looked_up, strict=True)
+            for place, pair in zip(places, looked_up, strict=True)
         ]
 
+    def stages_type(self, tile: Tile, stages: int) -> tuple[Ref, Ref | None]:
+        dtype = self.array.dtype
+        if self.scales is None:
+            return plgpu.SMEM((stages, tile.rows, tile.depth), dtype, transforms=SWIZZLED), None
+        values = intrinsics.byte_stages(stages, tile.rows, FP8_DEPTH, dtype)
+        return values, self.scales.stages_type(stages, tile.rows, FP8_DEPTH)
 
-def _places(height: int) -> list[Array]:
+    def gatherer(self, tile: Tile, work: Work, stages: Any) -> Callable[[Array, Array], None]:
+        """A function that starts to fill a slot with a tile's rows, from a column."""
+
+        def located(places: list[Array]) -> list[tuple[Array, Array]]:
+            pairs = self.look_up(work.first_row, work.live_rows, places)
+            return [*zip(places, self.sources(pairs, work.live_rows, places), strict=True)]
+
+        sources = [source for _, source in located(slab_places(tile.rows))]
+        firsts = range(0, 0 if self.scales is None else tile.rows, THREADS)
+        scaled = located([intrinsics.thread_index() + first for first in firsts])
+        # Otherwise a dead row keeps stale bits. They reach only its own results, which go unstored.
+        overhangs = self.array.shape[1] % stages[0].shape[2] > 0
+
+        def gather(slot: Array, col: Array) -> None:
+            intrinsics.gather_rows(self.array, sources, col, stages[0], slot, zero_fill=overhangs)
+            for place, source in scaled:
+                assert self.scales is not None
+                self.scales.copy((0, source, col), FP8_DEPTH, stages[1], slot, place, source >= 0)
+
+        return gather
+
+
+def slab_places(height: int) -> list[Array]:
+    """The thread's row in each slab of a tile."""
     row = divide(intrinsics.thread_index(), ROW_THREADS)[0]
     return [row + slab for slab in range(0, height, SLAB_ROWS)]
 

@@ -27,11 +27,15 @@ _BAND = 16
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """Consecutive runs of rows. A negative one is empty, and none passes the last live row."""
+    """Runs of rows. A negative one is empty, and none passes the last live row.
+
+    They are consecutive, or with a `stride` start that many rows apart and hold no more.
+    """
 
     extents: Array  # [G]: each group's size, or with `cumulative` the row at which it ends.
     live_rows: Array | None = None
     cumulative: bool = static(default=False)
+    stride: int = static(default=0)
 
     @property
     def count(self) -> int:
@@ -40,12 +44,23 @@ class Groups:
     def table_type(self) -> Ref:
         return plgpu.SMEM((self.count + 1,), jnp.int32)
 
+    def first_row(self, group: Array, start: Array) -> Array:
+        """For a group with that entry in the table of `write_starts`."""
+        return group * self.stride if self.stride else start
+
+    def covers(self, row: Array) -> Array:
+        """Whether a row, which may lie past the last, is in one of groups that have a stride."""
+        group, place = divide(row, self.stride)
+        return place < intrinsics.load(self.extents, group, where=group < self.count)
+
     def write_starts(self, starts_smem: Ref, rows: int) -> None:
-        """Fills in each group's first row, and last the end of them all."""
+        """Fills in the rows before each group, and last those of them all."""
         limit = live_count(self.live_rows, rows)
 
         def extent(group: Array, where: Array) -> Array:
-            return jnp.clip(intrinsics.load(self.extents, group, where=where), 0, limit)
+            return jnp.clip(
+                intrinsics.load(self.extents, group, where=where), 0, self.stride or limit
+            )
 
         def add_up_to_limit(a: Array, b: Array) -> Array:
             return a + jnp.minimum(b, limit - a)
@@ -63,13 +78,14 @@ class Work(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     tile: Tile
+    groups: Groups
     col_tiles: int
     clusters: int
     row_starts: Ref  # [G + 1], in shared memory
     tile_starts: Ref  # [G + 1]: the row tiles before each group. A cluster's count as one.
 
-    def build(self, groups: Groups, rows: int) -> None:
-        groups.write_starts(self.row_starts, rows)
+    def build(self, rows: int) -> None:
+        self.groups.write_starts(self.row_starts, rows)
 
         def row_tiles(group: Array, where: Array) -> Array:
             start, end = (intrinsics.load(self.row_starts, group + i, where=where) for i in (0, 1))
@@ -103,7 +119,8 @@ class Schedule:
         least, spare = divide(divide_up(size, unit), row_tiles * self.tile.cluster)
         offset = unit * (share * least + jnp.minimum(share, spare))
         height = unit * jnp.where(share < spare, least + 1, least)
-        return Work(group, start + offset, jnp.clip(size - offset, 0, height), col_tile)
+        first = self.groups.first_row(group, start) + offset
+        return Work(group, first, jnp.clip(size - offset, 0, height), col_tile)
 
 
 def banded(place: Array, row_tiles: Array | int, col_tiles: int) -> tuple[Array, Array]:

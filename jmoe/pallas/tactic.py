@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from jmoe.experts import other_layout
-from jmoe.pallas.tile import MMA_M, Tile
+from jmoe.pallas.tile import FP8_DEPTH, MMA_M, Tile, weight_bits
 from jmoe.problem import Problem
+from jmoe.quant.format import Scheme
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,8 @@ _TYPES: dict[tuple[str, str], type] = {
     ("experts", "backward"): LayerGradientTactic,
     ("matmul", "forward"): MatmulTactic,
     ("matmul", "backward"): MatmulGradientTactic,
+    ("masked", "forward"): MatmulTactic,
+    ("masked", "backward"): MatmulGradientTactic,
 }
 
 
@@ -53,6 +56,20 @@ class Shape(NamedTuple):
     segments: int = 1
     for_weights: bool = False
     effort: float = 1.0  # The epilogue's, over that of a plain store.
+    scheme: Scheme | None = None
+
+    @property
+    def transposed(self) -> bool:
+        """Whether quantised weights are summed over their stored rows."""
+        return self.layout == "in_out"
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the tensor cores multiply fp8."""
+        return self.scheme is not None and self.scheme.fp8 and not self.transposed
+
+    def stages(self, tile: Tile, groups: int) -> int:
+        return tile.stages(groups, self.scheme, self.transposed)
 
 
 def tactic_type(problem: Problem) -> type:
@@ -63,15 +80,18 @@ def shapes(problem: Problem) -> dict[str, Shape]:
     """The problem's GEMMs, by the tactic's field for each."""
     model, hidden, layout = problem.model, problem.hidden, problem.layout
     outputs, arrays = hidden * (2 if problem.gate else 1), 2 if problem.gate == "pair" else 1
+    first, second = problem.w1_format, problem.w2_format
+    layout1, layout2 = ("out_in" if scheme else layout for scheme in (first, second))
     if problem.direction == "forward":
         parts = 2 if problem.gate in ("first", "last", "pair") else 1
-        up, down = Shape(model, outputs // parts, layout, parts), Shape(hidden, model, layout)
+        up = Shape(model, outputs // parts, layout1, parts, scheme=first)
+        down = Shape(hidden, model, layout2, scheme=second)
         return {"up": up, "down": down} if problem.op == "experts" else {"tile": up}
-    up = Shape(outputs // arrays, model, other_layout(layout), segments=arrays)
+    up = Shape(outputs // arrays, model, other_layout(layout1), segments=arrays, scheme=first)
     w1 = Shape(model, outputs // arrays, layout, for_weights=True)
-    if problem.op == "matmul":
+    if problem.op != "experts":
         return {"lhs": up, "rhs": w1}
-    down = Shape(model, hidden, other_layout(layout), effort=4)
+    down = Shape(model, hidden, other_layout(layout2), effort=4, scheme=second)
     w2 = Shape(hidden, model, layout, for_weights=True)
     return {"up": up, "down": down, "w1": w1, "w2": w2}
 
@@ -106,7 +126,7 @@ def illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
     if shape.for_weights:
         if tile.rows % MMA_M or tile.cluster > 1 or tile.depth > MMA_M:
             return f"a weight gradient takes rows in multiples of {MMA_M}, depth=64 and cluster=1"
-    elif shape.inputs % tile.depth:
+    elif shape.inputs % tile.depth and (shape.scheme is None or shape.transposed):
         return f"depth={tile.depth} does not divide the {shape.inputs} inputs"
     elif share > shape.outputs:
         return f"a tile of {share} outputs is wider than the {shape.outputs} of the weights"
@@ -116,6 +136,20 @@ def illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
         return "taking turns needs two consumers"
     if tile.cols < shape.parts * MMA_M and (shape.layout == "in_out" or tile.sharers > 1):
         return "one wgmma holds a gate and an up half only for one consumer of out_in weights"
-    if tile.stages(groups) < 3:
+    if shape.stages(tile, groups) < 3:
         return "shared memory holds fewer than three stages"
+    return None if shape.scheme is None else _illegal_if_quantised(tile, shape)
+
+
+def _illegal_if_quantised(tile: Tile, shape: Shape) -> str | None:
+    name, breadth = ("span", tile.span) if shape.transposed else ("depth", tile.depth)
+    if breadth * weight_bits(shape.scheme) // 8 not in (32, 64, 128):
+        return f"a {name} of {breadth} weights does not make 32, 64 or 128 bytes"
+    if tile.depth > shape.inputs:
+        return f"depth={tile.depth} is more than the {shape.inputs} inputs"
+    if shape.fp8 and tile.depth != min(shape.inputs, FP8_DEPTH):
+        return f"fp8 takes depth={min(shape.inputs, FP8_DEPTH)}"
+    # fp8 also holds one wgmma's product and the rows' scales, and the others what they decode.
+    if tile.rows * (tile.cols + 96 * shape.fp8) > (168 if shape.fp8 else 128) * 128:
+        return "its accumulators would spill from the registers"
     return None

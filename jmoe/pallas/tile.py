@@ -3,9 +3,14 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jmoe.quant.format import Scheme
+from jmoe.quant.weight import FORMATS
+
 MMA_M = 64  # Weight outputs in one wgmma.
+FP8_DEPTH = 128  # fp8 products are scaled and promoted after this many inputs.
 SHARED_BYTES = 227 * 1024  # What one block may have.
 _ALIGNMENT = 1024  # Pallas rounds every shared buffer up to this.
 _MOST_STAGES = 16  # Pallas tracks the phases of at most 32 barriers in an array.
@@ -60,9 +65,27 @@ class Tile:
     def staging_shape(self) -> tuple[int, int, int]:
         return self.consumers, self.unit, self.cols
 
-    def stages(self, groups: int) -> int:
+    def stages(self, groups: int, scheme: Scheme | None = None, transposed: bool = False) -> int:
         """As many as fit beside the epilogue's staging, the schedule's tables and the barriers."""
         consumers, unit, pitch = self.staging_shape
         buffers = 2 * consumers * unit * pitch, 4 * (groups + 1), 4 * (groups + 1), _ALIGNMENT
         free = SHARED_BYTES - sum(pl.cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in buffers)
-        return min(free // (2 * self.depth * (self.rows + self.span)), _MOST_STAGES)
+        rows, weights = (
+            self.rows * 2 * self.depth,
+            self.span * self.depth * weight_bits(scheme) // 8,
+        )
+        if scheme is not None:
+            free -= 3 * _ALIGNMENT  # For up to three buffers of scales and zero points.
+            height, breadth = (self.depth, self.span) if transposed else (self.span, self.depth)
+            entries = max(breadth // (scheme.group or breadth), 1)
+            # Staging a run takes up to a word more than its entries, and a global scale takes one.
+            weights += height * (
+                entries * (jnp.dtype(scheme.scale_dtype).itemsize + scheme.zeros) + 8
+            )
+            if scheme.fp8 and not transposed:
+                rows = self.rows * (FP8_DEPTH + 4)
+        return min(free // (rows + weights), _MOST_STAGES)
+
+
+def weight_bits(scheme: Scheme | None) -> int:
+    return 16 if scheme is None else 8 // FORMATS[scheme.format].packing

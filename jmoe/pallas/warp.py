@@ -32,12 +32,16 @@ def live_count(live_gmem: Ref | None, most: int) -> Array:
     return jnp.int32(most) if live_gmem is None else jnp.clip(live_gmem[0], 0, most)
 
 
-def warp_sum(values: list[Array], lanes: int = WARP) -> Array:
-    """The sum of `values` over each run of `lanes` threads. All of them get the same bits."""
-    value, thread = functools.reduce(jnp.add, values), intrinsics.thread_index()
+def across_lanes(op: Callable[[Array, Array], Array], values: list[Array], lanes: int) -> Array:
+    """`values` folded by `op` over each run of `lanes` threads. All of them get the same bits."""
+    value, thread = functools.reduce(op, values), intrinsics.thread_index()
     for bit in range(lanes.bit_length() - 1):
-        value += intrinsics.shuffle(value, thread ^ (1 << bit))
+        value = op(value, intrinsics.shuffle(value, thread ^ (1 << bit)))
     return value
+
+
+def warp_sum(values: list[Array], lanes: int = WARP) -> Array:
+    return across_lanes(jnp.add, values, lanes)
 
 
 def scan_into(

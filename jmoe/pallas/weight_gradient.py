@@ -20,8 +20,8 @@ from jmoe.pallas import intrinsics
 from jmoe.pallas.epilogue import Store
 from jmoe.pallas.intrinsics import SWIZZLED, Ref
 from jmoe.pallas.launch import Target, block_index, launch
-from jmoe.pallas.ring import Ring, specialise, tile_roles
-from jmoe.pallas.rows import Rows
+from jmoe.pallas.ring import Ring, Steps, specialise, tile_roles
+from jmoe.pallas.rows import Rows, slab_places
 from jmoe.pallas.schedule import Groups, Work, banded
 from jmoe.pallas.staging import Staging
 from jmoe.pallas.tile import MMA_M, Tile
@@ -123,11 +123,8 @@ class _Block:
             group, place = divide(block_index() + turn * self.blocks, tiles)
             rows = starts[group + 1] - starts[group]
             steps = divide_up(rows, self.tile.depth)
-            visit(
-                _Task(
-                    group, *banded(place, *self.grid), starts[group], rows, turn, first_step, steps
-                )
-            )
+            first = self.inputs.groups.first_row(group, starts[group])
+            visit(_Task(group, *banded(place, *self.grid), first, rows, turn, first_step, steps))
             return first_step + steps
 
         count = divide_up(self.inputs.groups.count * tiles - block_index(), self.blocks)
@@ -136,11 +133,12 @@ class _Block:
     def load(self, task: _Task) -> None:
         tile, ring, factors = self.tile, self.scratch.ring, self.inputs.factors
         cols = task.row_tile * tile.rows, task.col_tile * tile.span
+        places = slab_places(tile.depth)
 
         def look_up(step: Array | int) -> list[list[Array]]:
             done = step * tile.depth
             return [
-                f.rows.look_up(task.first_row + done, task.rows - done, tile.depth) for f in factors
+                f.rows.look_up(task.first_row + done, task.rows - done, places) for f in factors
             ]
 
         def load_stage(step: Array, looked_up: list[list[Array]]) -> list[list[Array]]:
@@ -149,7 +147,7 @@ class _Block:
             for factor, found, col, smem in zip(
                 factors, looked_up, cols, self.scratch.factors_smem, strict=True
             ):
-                sources = factor.rows.sources(found, task.rows - step * tile.depth)
+                sources = factor.rows.sources(found, task.rows - step * tile.depth, places)
                 intrinsics.gather_rows(
                     factor.rows.array, sources, factor.offset + col, smem, slot, zero_fill=True
                 )
@@ -170,9 +168,8 @@ class _Block:
 
         def run() -> None:
             shape, first = (tile.cols, tile.rows), task.row_tile * tile.rows
-            blocks = self.scratch.ring.accumulate(
-                multiply_stage, shape, task.first_step, task.steps, team
-            )
+            steps = Steps(self.scratch.ring, task.first_step, task.steps, team)
+            blocks = steps.accumulate(multiply_stage, shape)
             live = jnp.minimum(left.width - first, tile.rows)
             work = Work(task.group, task.group * left.width + first, live, task.col_tile)
             staging.unload(staging.cut(blocks), work, Store(), self.out_gmem)

@@ -1,7 +1,10 @@
 """How a GEMM's weights reach the tensor cores. The main loop takes one of these as a parameter."""
 
+import abc
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
@@ -12,6 +15,8 @@ from jmoe.checks import static
 from jmoe.experts import in_out
 from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import SWIZZLED, Ref
+from jmoe.pallas.ring import Steps, tile_roles
+from jmoe.pallas.schedule import Work
 from jmoe.pallas.tile import MMA_M, Tile
 from jmoe.pallas.warp import divide
 
@@ -21,26 +26,60 @@ from jmoe.pallas.warp import divide
 class Part:
     """Outputs from `offset` of the matrix that `segments` make when joined along their inputs."""
 
-    segments: tuple[Array, ...]
+    segments: tuple[Any, ...]
     offset: int = static(default=0)
+
+
+class Pass(NamedTuple):
+    """A consumer's pass over the inputs of one tile, of which it multiplies `height` rows."""
+
+    tile: Tile
+    work: Work
+    height: int
+    steps: Steps
+    weights_smem: Any
+    rows_smem: Ref
+    row_scales_smem: Ref | None  # [stages, rows, 1], for rows in fp8.
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights(abc.ABC):
+    """A tile takes the same outputs from each of the `parts`, so that a gate meets its up half."""
+
+    parts: tuple[Part, ...]
+    width: int = static()  # Outputs in each part.
+    streamed: bool = static()  # Whether L2 should keep other data in preference.
+
+    def stage_count(self, tile: Tile, groups: int) -> int:
+        return tile.stages(groups)
+
+    @abc.abstractmethod
+    def stages_type(self, tile: Tile, stages: int) -> Any:
+        """A pytree of shared memory."""
+
+    @abc.abstractmethod
+    def copy(self, tile: Tile, work: Work, k: Array, stages: Any, slot: Array, full: Ref) -> None:
+        """Starts to fill a slot with the inputs from `k`. Each part arrives once on `full`."""
+
+    @abc.abstractmethod
+    def multiply(self, run: Pass) -> list[Array]:
+        """The product in float32, as [64 outputs, height] blocks."""
+
+
+def copy_box(source: Ref, target: Ref, full: Ref, tile: Tile, streamed: bool) -> None:
+    """Starts a TMA copy, to every block of the cluster."""
+    multicast = "cluster" if tile.cluster > 1 else None
+    plgpu.copy_gmem_to_smem(source, target, full, collective_axes=multicast)
+    if streamed:
+        intrinsics.mark_last_copy_streamed()
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class DenseWeights:
-    """16-bit weights, which TMA copies and wgmma reads in either layout.
+class DenseWeights(Weights):
+    """16-bit weights, which TMA copies and wgmma reads in either layout."""
 
-    A tile takes the same outputs from each of the `parts`, so that a gate meets its up half.
-    """
-
-    parts: tuple[Part, ...]
-    width: int = static()  # Outputs in each part.
     layout: str = static()
-    streamed: bool = static(default=False)  # Whether L2 should keep other data in preference.
-
-    @classmethod
-    def of(cls, *segments: Array, layout: str, streamed: bool = False) -> "DenseWeights":
-        return cls((Part(segments),), in_out(segments[0], layout)[1], layout, streamed)
 
     def stages_type(self, tile: Tile, stages: int) -> Ref:
         shape: tuple[int, ...] = (tile.span, tile.depth)
@@ -48,25 +87,18 @@ class DenseWeights:
             shape = (len(self.parts), tile.depth, tile.span // len(self.parts))
         return plgpu.SMEM((stages, *shape), self.parts[0].segments[0].dtype, transforms=SWIZZLED)
 
-    def copy(
-        self, tile: Tile, group: Array, col_tile: Array, k: Array, stage: Ref, full: Ref
-    ) -> None:
-        """Starts to fill `stage` with the inputs from `k`. Each part arrives once on `full`."""
-        share, multicast = tile.span // len(self.parts), "cluster" if tile.cluster > 1 else None
+    def copy(self, tile: Tile, work: Work, k: Array, stages: Ref, slot: Array, full: Ref) -> None:
+        share, stage = tile.span // len(self.parts), stages.at[slot]
 
         def copy_part(i: int, matrix: Ref, first_input: int) -> None:
             inputs = pl.ds(k - first_input, tile.depth)
-            outputs = pl.ds(self.parts[i].offset + col_tile * share, share)
+            outputs = pl.ds(self.parts[i].offset + work.col_tile * share, share)
             if self.layout == "in_out":
-                source, target = matrix.at[group, inputs, outputs], stage.at[i]
+                source, target = matrix.at[work.group, inputs, outputs], stage.at[i]
             else:
-                source, target = (
-                    matrix.at[group, outputs, inputs],
-                    stage.at[pl.ds(i * share, share)],
-                )
-            plgpu.copy_gmem_to_smem(source, target, full, collective_axes=multicast)
-            if self.streamed:
-                intrinsics.mark_last_copy_streamed()
+                source = matrix.at[work.group, outputs, inputs]
+                target = stage.at[pl.ds(i * share, share)]
+            copy_box(source, target, full, tile, self.streamed)
 
         for i, part in enumerate(self.parts):
             length = in_out(part.segments[0], self.layout)[0]
@@ -75,9 +107,17 @@ class DenseWeights:
             ]
             lax.switch(divide(k, length)[0], copies)
 
-    def operand(self, tile: Tile, stage: Ref, block: int, sharer: Array | int) -> Ref:
+    def multiply(self, run: Pass) -> list[Array]:
+        def multiply_stage(accumulators: Sequence[Ref], slot: Array) -> None:
+            stage, tokens = run.weights_smem.at[slot], run.rows_smem.at[slot, : run.height]
+            for block, acc in enumerate(accumulators):
+                plgpu.wgmma(acc, self._operand(run.tile, stage, block), tokens.T)
+
+        return run.steps.accumulate(multiply_stage, (run.tile.cols, run.height))
+
+    def _operand(self, tile: Tile, stage: Ref, block: int) -> Ref:
         """The [64, depth] left operand of a consumer's wgmma number `block`."""
-        first = tile.first_output(block, sharer)
+        first = tile.first_output(block, tile_roles(tile)[1])
         if self.layout == "out_in":
             return stage.at[pl.ds(first, MMA_M)]
         part = block if len(self.parts) > 1 else 0

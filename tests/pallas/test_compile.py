@@ -10,6 +10,7 @@ import jmoe
 from bench.models import STANDARD
 from tests.layers import Case, call, make_case, pull_back
 from tests.pallas.offline import lower_for_h100
+from tests.quantized import with_variants
 
 # No work for XLA: declarations, calls, a view of the same bytes, and an uninitialised buffer.
 FREE = {"sdy.mesh", "func.func", "func.call", "func.return", "stablehlo.reshape", "AllocateBuffer"}
@@ -89,6 +90,21 @@ def test_grouped_matmul_and_its_gradients_are_kernels_alone(layout):
     specs = ((70, 128), "float16"), (shape, "float16"), ((3,), "int32")
     found = stages(both, *(jax.ShapeDtypeStruct(*spec) for spec in specs))
     assert sorted(found) == ["lhs_gradient", "matmul", "weight_gradient"]
+
+
+def test_quantised_experts_and_their_gradients_are_kernels_alone():
+    case = with_variants(make_case(biases=True), "fp8_tensor-halves-static", "nvfp4")
+    assert stages(train, case)[1:5] == ["plan", "quantize", "up", "down"]
+
+
+def test_masked_matmul_and_its_gradients_are_kernels_alone():
+    def both(lhs, rhs, counts):
+        out, vjp = jax.vjp(functools.partial(jmoe.masked_matmul, counts=counts), lhs, rhs)
+        return out, vjp(out)
+
+    specs = ((3, 20, 128), "float16"), ((3, 128, 64), "float16"), ((3,), "int32")
+    found = stages(both, *(jax.ShapeDtypeStruct(*spec) for spec in specs))
+    assert sorted(found) == ["lhs_gradient", "masked_matmul", "weight_gradient"]
 
 
 def test_the_up_gemm_holds_w2_so_that_the_down_gemm_may_load_it_early():

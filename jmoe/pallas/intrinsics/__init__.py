@@ -11,7 +11,20 @@ Ordinary `jnp` arithmetic works on both, and on ordinary scalars beside them. Ev
 a twin in plain Pallas for the interpreter, and a GPU test holds each pair equal.
 """
 
-from jmoe.pallas.intrinsics.fragments import fragment, fragment_offsets, fragment_origin
+from jmoe.pallas.intrinsics.codes import (
+    Runs,
+    byte_stages,
+    gather_run,
+    load_codes,
+    multiply_fp8,
+    split,
+)
+from jmoe.pallas.intrinsics.fragments import (
+    fragment,
+    fragment_offsets,
+    fragment_origin,
+    sum_products,
+)
 from jmoe.pallas.intrinsics.interpreter import interpret
 from jmoe.pallas.intrinsics.memory import assign, increment, load, prefetch, store
 from jmoe.pallas.intrinsics.primitive import (
@@ -57,19 +70,24 @@ __all__ = [
     "WARP",
     "WARPS",
     "Ref",
+    "Runs",
     "arrive_when_gathered",
     "assign",
+    "byte_stages",
     "follow_previous_kernel",
     "fragment",
     "fragment_offsets",
     "fragment_origin",
     "gather_rows",
+    "gather_run",
     "increment",
     "interpret",
     "load",
+    "load_codes",
     "load_staged",
     "mark_last_copy_streamed",
     "match",
+    "multiply_fp8",
     "pack",
     "per_thread",
     "prefetch",
@@ -78,8 +96,10 @@ __all__ = [
     "require_cuda",
     "select",
     "shuffle",
+    "split",
     "store",
     "store_transposed",
+    "sum_products",
     "sync_threads",
     "thread_index",
     "tracing_for",

@@ -4,15 +4,19 @@ Each thread holds two rows, eight apart, and of every eight columns two neighbou
 """
 
 import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from jmoe.pallas.intrinsics.primitive import WARPS, elements, emit, vector_of, with_twin
+from jmoe.pallas.intrinsics.primitive import WARPS, Ref, elements, emit, vector_of, with_twin
 from jmoe.pallas.intrinsics.threads import thread_index
 
 
@@ -46,3 +50,36 @@ def fragment(values: Array) -> Array:
         ]
 
     return emit(build, values, results=[jax.core.ShapedArray(shape, values.dtype)], pure=True)[0]
+
+
+Terms = Callable[[Array, Array], Iterator[tuple[int, Array, Ref]]]
+
+
+def _sum_products_twin(fold: Callable, terms: Terms, count: int, width: int) -> list[Array]:
+    def step(k: Array, slot: Array, sums: list[Array]) -> list[Array]:
+        for i, left, right in terms(k, slot):
+            sums[i] += left.astype(jnp.float32) @ right[...].astype(jnp.float32).T
+        return sums
+
+    return fold(step, [jnp.zeros((64, width), jnp.float32)] * count)
+
+
+@with_twin(_sum_products_twin)
+def sum_products(fold: Callable, terms: Terms, count: int, width: int) -> list[Array]:
+    """`count` float32 sums [64, width], over the steps of a `fold` such as `Steps.fold`.
+
+    For each `i, left, right` in `terms(k, slot)`, sum i gains `left @ right.T`. `left` is a
+    fragment, which the interpreter's own wgmma would refuse.
+    """
+
+    def run(*sums: Ref) -> list[Array]:
+        def step(k: Array, slot: Array, _: None) -> None:
+            for i, left, right in terms(k, slot):
+                plgpu.wgmma(sums[i], left, right.T)
+                plgpu.wgmma_wait(1)  # The next fragment is made while this one is multiplied.
+            plgpu.wgmma_wait(0)
+
+        fold(step, None)
+        return [total[...] for total in sums]
+
+    return pl.run_scoped(run, *[plgpu.ACC((64, width), jnp.float32)] * count)

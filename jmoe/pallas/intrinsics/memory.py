@@ -3,6 +3,7 @@
 References are whole, unswizzled arrays. Global offsets are 64 bits wide.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,11 +25,13 @@ from jmoe.pallas.intrinsics.primitive import (
     ptx,
     value_type,
     vector_of,
+    widen_e4m3,
     with_twin,
 )
 from jmoe.pallas.intrinsics.threads import column
 
 _INT32 = jnp.iinfo(jnp.int32)
+_E4M3 = jnp.float8_e4m3fn
 _WIDEST = 16  # Bytes that one instruction moves.
 
 
@@ -43,24 +46,24 @@ def widened(values: Array) -> Array:
     return values.astype(_working_type(values.dtype))
 
 
-def _positions(ref: Ref, index: Sequence[Any], width: int, where: Any) -> tuple[Array, ...]:
+def positions(ref: Ref, index: Sequence[Any], width: int, where: Any) -> tuple[Array, ...]:
     """Array indices [128, width] of the accessed elements. Idle threads point past the end."""
     *rows, cols = map(column, index)
-    positions = jnp.broadcast_arrays(*rows, cols + jnp.arange(width))
-    outside = jnp.stack([(p < 0) | (p >= n) for p, n in zip(positions, ref.shape, strict=True)])
+    places = jnp.broadcast_arrays(*rows, cols + jnp.arange(width))
+    outside = jnp.stack([(p < 0) | (p >= n) for p, n in zip(places, ref.shape, strict=True)])
 
     def fail() -> None:
         raise IndexError(f"A thread indexed outside its array of shape {ref.shape}.")
 
     pl.when(jnp.any(outside & column(where)))(lambda: jax.debug.callback(fail))
-    return tuple(jnp.where(where, p, n) for p, n in zip(positions, ref.shape, strict=True))
+    return tuple(jnp.where(where, p, n) for p, n in zip(places, ref.shape, strict=True))
 
 
 def _load_twin(ref: Ref, *index: Any, where: Any = True, width: int | None = None) -> Array:
-    positions = _positions(ref, index, width or 1, where)
+    places = positions(ref, index, width or 1, where)
     if len(index) > 1 and not jnp.ndim(index[0]):  # Other warpgroups may own the other slices.
-        ref, positions = ref.at[jnp.clip(index[0], 0, ref.shape[0] - 1)], positions[1:]
-    return widened(ref[...].at[positions].get(mode="fill", fill_value=0))
+        ref, places = ref.at[jnp.clip(index[0], 0, ref.shape[0] - 1)], places[1:]
+    return widened(ref[...].at[places].get(mode="fill", fill_value=0))
 
 
 @with_twin(_load_twin)
@@ -73,13 +76,13 @@ def load(ref: Ref, *index: Any, where: Any = True, width: int | None = None) -> 
     size = dtype.itemsize * (width or 1)
 
     def build(memory: ir.Value, where: ir.Value, *index: ir.Value) -> list[ir.Value]:
-        space, address = _locate(memory, dtype, index)
+        space, address = locate(memory, dtype, index)
         words: list[ir.Value] = []
         for offset in range(0, size, _WIDEST):
             suffix, count = _access(min(size, _WIDEST))
             zero = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
             source = f"[${count + 1} + {offset}]"
-            text = f"{zero}@${count} ld.{space}.{suffix} {_registers(0, count)}, {source};"
+            text = f"{zero}@${count} ld.{space}.{suffix} {registers(0, count)}, {source};"
             words += ptx(text, where, address, results=[int_type()] * count)
         return [_widen(words, dtype, width)]
 
@@ -88,13 +91,15 @@ def load(ref: Ref, *index: Any, where: Any = True, width: int | None = None) -> 
 
 def _store_twin(ref: Ref, *index: Any, value: Any, where: Any = True, run: int = 1) -> None:
     values = value if jnp.ndim(value) else column(value)
-    positions = _positions(ref, index, values.shape[1], where)
+    places = positions(ref, index, values.shape[1], where)
+    if ref.dtype == _E4M3:
+        values = jnp.clip(values, -448, 448)
     active = column(where)[::run, 0]
     leaders = run * jnp.argsort(~active)
 
     @pl.loop(0, active.sum())
     def _(i: Array) -> None:
-        *row, col = (p[leaders[i], 0] for p in positions)
+        *row, col = (p[leaders[i], 0] for p in places)
         piece = lax.dynamic_slice_in_dim(values, leaders[i], run).reshape(-1)
         ref[(*row, pl.ds(col, piece.size))] = piece.astype(ref.dtype)
 
@@ -103,17 +108,19 @@ def _store_twin(ref: Ref, *index: Any, value: Any, where: Any = True, run: int =
 def store(ref: Ref, *index: Any, value: Any, where: Any = True, run: int = 1) -> None:
     """Rounds `value`, a thread scalar or vector, to the dtype of `ref` and writes it at `index`.
 
+    e4m3 saturates, and is stored in vectors of four or more.
+
     `run` only saves the interpreter time. It promises that so many neighbouring threads write one
     contiguous piece, or none of it.
     """
     dtype = jnp.dtype(ref.dtype)
 
     def build(memory: ir.Value, where: ir.Value, value: ir.Value, *index: ir.Value) -> None:
-        space, address = _locate(memory, dtype, index)
+        space, address = locate(memory, dtype, index)
         words, size = _narrow(value, dtype)
         suffix, count = _access(min(size, _WIDEST))
         for first in range(0, len(words), count):
-            text = f"@$0 st.{space}.{suffix} [$1 + {4 * first}], {_registers(2, count)};"
+            text = f"@$0 st.{space}.{suffix} [$1 + {4 * first}], {registers(2, count)};"
             ptx(text, where, address, *words[first : first + count])
 
     emit(build, ref, where, jnp.asarray(value, _working_type(dtype)), *index)
@@ -121,7 +128,7 @@ def store(ref: Ref, *index: Any, value: Any, where: Any = True, run: int = 1) ->
 
 def _assign_twin(ref: Ref, *index: Any, value: Any, where: Any) -> None:
     values = value if jnp.ndim(value) else column(value)
-    ref[...] = ref[...].at[_positions(ref, index, values.shape[1], where)].set(values, mode="drop")
+    ref[...] = ref[...].at[positions(ref, index, values.shape[1], where)].set(values, mode="drop")
 
 
 @with_twin(_assign_twin)
@@ -131,7 +138,7 @@ def assign(ref: Ref, *index: Any, value: Any, where: Any) -> None:
 
 
 def _increment_twin(ref: Ref, *index: Any, where: Any) -> None:
-    ref[...] = ref[...].at[_positions(ref, index, 1, where)].add(1, mode="drop")
+    ref[...] = ref[...].at[positions(ref, index, 1, where)].add(1, mode="drop")
 
 
 @with_twin(_increment_twin)
@@ -139,14 +146,14 @@ def increment(ref: Ref, *index: Any, where: Any) -> None:
     """Adds one to the int32 `ref[index]`, atomically."""
 
     def build(memory: ir.Value, where: ir.Value, *index: ir.Value) -> None:
-        space, address = _locate(memory, jnp.dtype(jnp.int32), index)
+        space, address = locate(memory, jnp.dtype(jnp.int32), index)
         ptx(f"@$0 red.{space}.add.s32 [$1], 1;", where, address)
 
     emit(build, ref, where, *index)
 
 
 def _prefetch_twin(ref: Ref, *index: Any, where: Any) -> None:
-    _positions(ref, index, 1, where)
+    positions(ref, index, 1, where)
 
 
 @with_twin(_prefetch_twin)
@@ -155,12 +162,12 @@ def prefetch(ref: Ref, *index: Any, where: Any) -> None:
     dtype = jnp.dtype(ref.dtype)
 
     def build(memory: ir.Value, where: ir.Value, *index: ir.Value) -> None:
-        ptx("@$0 prefetch.global.L2 [$1];", where, _locate(memory, dtype, index)[1])
+        ptx("@$0 prefetch.global.L2 [$1];", where, locate(memory, dtype, index)[1])
 
     emit(build, ref, where, *index)
 
 
-def _locate(memory: ir.Value, dtype: Any, index: Sequence[ir.Value]) -> tuple[str, ir.Value]:
+def locate(memory: ir.Value, dtype: Any, index: Sequence[ir.Value]) -> tuple[str, ir.Value]:
     """The PTX state space and the address of `memory[index]`."""
     base = base_address(memory)
     bits = base.type.width
@@ -177,13 +184,15 @@ def _access(size: int) -> tuple[str, int]:
     return (f"v{size // 4}.b32", size // 4) if size > 4 else (f"u{8 * size}", 1)
 
 
-def _registers(first: int, count: int) -> str:
+def registers(first: int, count: int) -> str:
     names = ", ".join(f"${first + i}" for i in range(count))
     return f"{{{names}}}" if count > 1 else names
 
 
 def _widen(words: Sequence[ir.Value], dtype: Any, width: int | None) -> ir.Value:
     """Loaded bits as float32 or int32."""
+    if dtype == _E4M3:
+        return _widen([widen_e4m3(words[0])], jnp.dtype(jnp.float16), width)
     bits = 8 * dtype.itemsize
     raw = vector_of(words) if len(words) > 1 else words[0]
     if bits * (width or 1) < 32:
@@ -205,6 +214,14 @@ def _widen(words: Sequence[ir.Value], dtype: Any, width: int | None) -> ir.Value
 
 def _narrow(value: ir.Value, dtype: Any) -> tuple[list[ir.Value], int]:
     """A float32 or int32 value as `dtype`: its 32-bit words, and its size in bytes."""
+    if dtype == _E4M3:
+        text = (
+            "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;"
+            " cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
+        )
+        fours = itertools.batched(elements(value), 4)
+        words = [mgpu_utils.inline_ptx(text, *four, result_types=int_type()) for four in fours]
+        return words, 4 * len(words)
     stored, size = mgpu_utils.dtype_to_ir_type(dtype), dtype.itemsize
     if isinstance(value.type, ir.VectorType):
         [width] = value.type.shape

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 WARP = 32
 WARPS = 4
@@ -118,6 +118,11 @@ def base_address(ref: ir.Value) -> ir.Value:
     return llvm.ptrtoint(int_type(bits), mgpu_utils.memref_ptr(ref))
 
 
+def unswizzled(stages: Ref) -> Ref:
+    """The memory under a swizzled reference, which JAX 0.11 wraps."""
+    return getattr(stages, "ref", stages)
+
+
 def elements(value: ir.Value) -> list[ir.Value]:
     [width] = value.type.shape
     return [vector.extract(value, [], [i]) for i in range(width)]
@@ -132,6 +137,12 @@ def ptx(text: str, *operands: ir.Value, results: Sequence[ir.Type] = ()) -> Sequ
     return mgpu_utils.inline_ptx(
         text, *operands, result_types=tuple(results), has_side_effects=True, convergent=True
     )
+
+
+def widen_e4m3(word: ir.Value) -> ir.Value:
+    """The two e4m3 floats in an int32's low bytes, as its two float16 halves."""
+    pair = arith.trunci(int_type(16), word)
+    return mgpu_utils.inline_ptx("cvt.rn.f16x2.e4m3x2 $0, $1;", pair, result_types=int_type())
 
 
 @with_twin(lambda release=True: None)

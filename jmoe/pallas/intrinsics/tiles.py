@@ -1,4 +1,4 @@
-"""Moving 16-bit GEMM tiles: gathering rows into shared memory, and transposing results out."""
+"""Moving GEMM tiles: gathering rows into shared memory, and transposing results out."""
 
 import functools
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ from jmoe.pallas.intrinsics.primitive import (
     emit,
     int_type,
     ptx,
+    unswizzled,
     with_twin,
 )
 from jmoe.pallas.intrinsics.threads import column, thread_index
@@ -38,9 +39,9 @@ def _gather_rows_twin(
     picked = jnp.concatenate([column(row)[::ROW_THREADS] for row in rows])
     cols = col + jnp.arange(stages.shape[2])
     # NaN stands for the stale bits that the GPU leaves, and for a read past the last row.
-    tile = source[...].at[picked, cols].get(mode="fill", fill_value=jnp.nan)
+    tile = source[...].at[picked, cols].get(mode="fill", fill_value=jnp.nan).astype(jnp.float32)
     absent = (picked < 0) | (cols >= source.shape[1])
-    stages[slot] = jnp.where(absent, 0 if zero_fill else jnp.nan, tile)
+    stages[slot] = jnp.where(absent, 0 if zero_fill else jnp.nan, tile).astype(stages.dtype)
 
 
 @with_twin(_gather_rows_twin)
@@ -53,16 +54,18 @@ def gather_rows(
     keeps stale bits, or with `zero_fill` gets zeros, as do columns past the end. Hopper's TMA can
     neither gather nor stop at a row count that is known only at run time, so this uses cp.async.
     """
-    _, height, depth = stages.shape
-    thread, spans, width = thread_index(), depth // SPAN, source.shape[1]
+    (_, height, depth), size, width = stages.shape, source.dtype.itemsize, source.shape[1]
+    thread, spans, length = thread_index(), depth * size // 128, 128 // size
     row, piece = thread >> 3, thread & 7
     # Shared memory holds [height / 8, spans, 8, 128 bytes], with each row's pieces permuted.
-    target = slot * (2 * height * depth) + (row >> 3) * (1024 * spans) + (row & 7) * 128
+    target = slot * (size * height * depth) + (row >> 3) * (1024 * spans) + (row & 7) * 128
     target += (piece ^ (row & 7)) * 16
-    inside = [col + span * SPAN < width if zero_fill else True for span in range(spans)]
+    own_col = col + length // ROW_THREADS * piece
+    probe = own_col if width % length else col  # One test serves the warp, if it can.
+    inside = [probe + span * length < width if zero_fill else True for span in range(spans)]
 
     def build(memory: Any, shared: Any, col: Any, target: Any, *flags_and_rows: Any) -> None:
-        start = arith.muli(arith.extui(int_type(64), col), constant(2, 64))
+        start = arith.muli(arith.extui(int_type(64), col), constant(size, 64))
         start = arith.addi(base_address(memory), start)
         target = arith.addi(base_address(shared), target)
         for slab, row in enumerate(flags_and_rows[spans:]):
@@ -73,11 +76,11 @@ def gather_rows(
                     f" [from + {128 * span}], 16"
                 )
                 copy = f"selp.u32 size, 16, 0, $0; {copy}, size;" if zero_fill else f"@$0 {copy};"
-                locate = f".reg .b64 from; .reg .b32 size; mad.wide.u32 from, $1, {2 * width}, $2;"
-                ptx(f"{{ {locate} {copy} }}", arith.andi(live, flag), row, start, target)
+                locate = f"mad.wide.u32 from, $1, {size * width}, $2;"
+                text = f"{{ .reg .b64 from; .reg .b32 size; {locate} {copy} }}"
+                ptx(text, arith.andi(live, flag), row, start, target)
 
-    tile = getattr(stages, "ref", stages)  # JAX 0.11 wraps a swizzled reference.
-    emit(build, source, tile, col + 8 * piece, target, *inside, *rows)
+    emit(build, source, unswizzled(stages), own_col, target, *inside, *rows)
 
 
 def _arrive_twin(barriers: Ref, index: Array) -> None:

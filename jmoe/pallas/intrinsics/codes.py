@@ -1,0 +1,230 @@
+"""Quantised tiles in shared memory: staging their scales, reading their codes, multiplying fp8."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+
+from jmoe.pallas.intrinsics.memory import locate, positions, registers
+from jmoe.pallas.intrinsics.primitive import (
+    THREADS,
+    WARPS,
+    Ref,
+    base_address,
+    constant,
+    elements,
+    emit,
+    int_type,
+    ptx,
+    unswizzled,
+    value_type,
+    vector_of,
+    widen_e4m3,
+    with_twin,
+)
+from jmoe.pallas.intrinsics.threads import column
+
+_PIECE_BITS = 0x70  # The bits of an address that a swizzle changes.
+
+
+def byte_stages(stages: int, rows: int, pitch: int, dtype: Any) -> Ref:
+    """The type of swizzled stages whose rows have 32, 64 or 128 bytes.
+
+    They are not tiled, so TMA can fill them from rows of any length, with zeros past the end.
+    """
+    swizzle = plgpu.SwizzleTransform(pitch)  # type: ignore[abstract]
+    return plgpu.SMEM((stages, rows, pitch), dtype, transforms=(swizzle,))
+
+
+def _load_codes_twin(
+    stages: Ref, slot: Array, row: Array, col: Array, offsets: Sequence[tuple[int, int]], size: int
+) -> Array:
+    stage = lax.bitcast_convert_type(stages[slot], jnp.uint8).astype(jnp.int32)
+    # A kernel can close over no array.
+    down, across = (jnp.stack([*map(jnp.int32, axis)]) for axis in zip(*offsets, strict=True))
+    rows, cols = column(row) ^ down, column(col) ^ across
+    return sum(stage[rows, cols + i] << 8 * i for i in range(size))  # type: ignore[return-value]
+
+
+@with_twin(_load_codes_twin)
+def load_codes(
+    stages: Ref, slot: Array, row: Array, col: Array, offsets: Sequence[tuple[int, int]], size: int
+) -> Array:
+    """A thread vector with the 1 or 2 bytes at each offset from `stages[slot, row, col]`.
+
+    No offset may have a bit in common with `row` or `col`. The swizzle then splits into the
+    thread's part and the offset's, and most addresses cost no instruction.
+    """
+    _, height, pitch = stages.shape
+
+    def swizzle(row: Any, col: Any) -> Any:
+        address = row * pitch + col
+        return address ^ ((address >> 3) & (pitch - 16))
+
+    def build(shared: ir.Value, origin: ir.Value) -> list[ir.Value]:
+        origin, codes = arith.addi(base_address(shared), origin), []
+        for offset in (swizzle(*offset) for offset in offsets):
+            address = arith.xori(origin, constant(offset & _PIECE_BITS))
+            text = f"ld.shared.u{8 * size} $0, [$1 + {offset & ~_PIECE_BITS}];"
+            codes += ptx(text, address, results=[int_type()])
+        return [vector_of(codes)]
+
+    origin = slot * (height * pitch) + swizzle(row, col)
+    return emit(build, unswizzled(stages), origin, results=[value_type(jnp.int32, len(offsets))])[0]
+
+
+def _split_twin(words: Array, dtype: Any, shift: int = 0) -> Array:
+    if jnp.dtype(dtype).itemsize == 1:
+        halves = lax.bitcast_convert_type(words.astype(jnp.uint16), dtype).astype(jnp.float16)
+        return halves.reshape(len(words), -1)
+    bits = lax.bitcast_convert_type(words, jnp.uint16).reshape(len(words), -1)
+    values, info = lax.bitcast_convert_type(bits, dtype), jnp.finfo(dtype)
+    # XLA's arithmetic would take a subnormal number for zero.
+    steps = (bits & 0x7FFF).astype(jnp.float32) * 2.0 ** (info.minexp - info.nmant + shift)
+    subnormal = jnp.where(bits >> 15, -steps, steps).astype(dtype)
+    return jnp.where(bits & 0x7FFF < 1 << info.nmant, subnormal, values * 2.0**shift)
+
+
+@with_twin(_split_twin)
+def split(words: Array, dtype: Any, shift: int = 0) -> Array:
+    """The two floats in each int32 of a thread vector, the low one first, times 2^`shift`.
+
+    e4m3 floats lie in the two low bytes, and come as float16.
+    """
+    narrow = jnp.dtype(dtype).itemsize == 1
+    result = value_type(jnp.float16 if narrow else dtype, 2 * words.shape[1])
+
+    def build(words: ir.Value) -> list[ir.Value]:
+        if narrow:
+            words = vector_of([widen_e4m3(word) for word in elements(words)])
+        element = mgpu_utils.dtype_to_ir_type(result.dtype)
+        return [llvm.bitcast(ir.VectorType.get(result.shape[1:], element), words)]
+
+    [values] = emit(build, words, results=[result], pure=True)
+    return values * 2.0**shift if shift else values
+
+
+class Runs(NamedTuple):
+    """How `gather_run` stages `count` elements of `size` bytes from rows of `length`.
+
+    cp.async moves aligned words. Where runs do not start on one, as with gpt-oss's rows of 90
+    scales, the words around a run are copied, and it lies a few elements into its staged row.
+    """
+
+    count: int
+    length: int
+    size: int
+
+    @property
+    def _alignment(self) -> int:
+        return math.gcd(16, self.count * self.size, self.length * self.size)
+
+    @property
+    def unit(self) -> int:
+        """Bytes in one copy."""
+        return max(self._alignment, 4)
+
+    @property
+    def pitch(self) -> int:
+        """Elements in a staged row."""
+        reach = self.count * self.size + self.unit - self._alignment
+        return -(-reach // self.unit) * self.unit // self.size
+
+    def skew(self, row: Array, col: Array | int) -> Array | int:
+        """Where the run from `col` of `row`, counted through all matrices, starts when staged."""
+        return 0 if self._alignment >= 4 else (row * self.length + col) & (4 // self.size - 1)
+
+
+def _gather_run_twin(
+    source: Ref, index: Sequence[Any], table: Ref, slot: Array, place: Array, **options: Any
+) -> None:
+    (matrix, row, col), runs, where = index, options["runs"], options["where"]
+    positions(source, index, 1, where & (row >= 0) & (col < runs.length))
+    cols = column(col - runs.skew(matrix * source.shape[1] + row, col)) + jnp.arange(runs.pitch)
+    values = source[matrix].at[column(row), cols].get(mode="clip")
+    values = jnp.where((column(row) >= 0) & (cols < runs.length), values, jnp.zeros_like(values))
+    places = column(jnp.where(where, place, table.shape[1]))[:, 0]
+    table[slot] = table[slot].at[places].set(values, mode="drop")
+
+
+@with_twin(_gather_run_twin)
+def gather_run(
+    source: Ref,
+    index: Sequence[Any],
+    table: Ref,
+    slot: Array,
+    place: Array,
+    *,
+    runs: Runs,
+    where: Any,
+) -> None:
+    """Starts to copy the run at `source[matrix, row, col]` to the row `table[slot, place]`.
+
+    `col` is a multiple of the run's length. Elements past the end of the row become zeros, as does
+    all of a negative row. `arrive_when_gathered` waits for these copies too.
+    """
+    (matrix, row, col), dtype = index, jnp.dtype(source.dtype)
+    skew = runs.skew(matrix * source.shape[1] + row, col)
+    left = jnp.where((row >= 0) & (col < runs.length), (runs.length - col + skew) * runs.size, 0)
+    firsts = range(0, runs.pitch * runs.size, runs.unit)
+    sizes = [jnp.clip(left - first, 0, runs.unit) for first in firsts]
+
+    def build(memory: Any, shared: Any, where: Any, slot: Any, place: Any, *rest: Any) -> None:
+        start = arith.andi(locate(memory, dtype, rest[:3])[1], constant(-runs.unit, 64))
+        target = locate(shared, dtype, (slot, place, constant(0)))[1]
+        for first, size in zip(firsts, rest[3:], strict=True):
+            text = f"@$0 cp.async.ca.shared.global [$1 + {first}], [$2 + {first}], {runs.unit}, $3;"
+            ptx(text, where, target, start, size)
+
+    emit(build, source, table, where, slot, place, matrix, jnp.maximum(row, 0), col, *sizes)
+
+
+def _multiply_fp8_twin(left: Ref, right: Ref, slot: Array, first: Any, height: int) -> Array:
+    rows = lax.dynamic_slice_in_dim(left[slot], first, 64).astype(jnp.float32)
+    product = rows @ right[slot][:height, : left.shape[2]].astype(jnp.float32).T
+    return product.reshape(WARPS, 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(THREADS, -1)
+
+
+@with_twin(_multiply_fp8_twin)
+def multiply_fp8(left: Ref, right: Ref, slot: Array, first: Any, height: int) -> Array:
+    """`left[slot, first : first + 64] @ right[slot, :height].T` for `byte_stages` of e4m3.
+
+    The result is a float32 thread vector, in the order of `fragment_offsets(height)`. Pallas's own
+    wgmma would need tiled stages, and would spend an instruction on zeroing each accumulator.
+    """
+    count, depth = height // 2, left.shape[2]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{height}k32.f32.e4m3.e4m3"
+    steps = "".join(
+        f"add.s64 a, ${count}, {k // 16}; add.s64 b, ${count + 1}, {k // 16};"
+        f" {instruction} {registers(0, count)}, a, b, {int(k > 0)}, 1, 1; "
+        for k in range(0, depth, 32)
+    )
+    text = (
+        f"{{ .reg .b64 a, b; wgmma.fence.sync.aligned; {steps}"
+        "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
+    )
+
+    def build(a: ir.Value, b: ir.Value, a_row: ir.Value, b_row: ir.Value) -> list[ir.Value]:
+        descriptors = _descriptor(a, a_row), _descriptor(b, b_row)
+        return [vector_of(ptx(text, *descriptors, results=[ir.F32Type.get()] * count))]
+
+    rows = slot * left.shape[1] + first, slot * right.shape[1]
+    results = [value_type(jnp.float32, count)]
+    return emit(build, unswizzled(left), unswizzled(right), *rows, results=results)[0]
+
+
+def _descriptor(stages: ir.Value, row: ir.Value) -> ir.Value:
+    """wgmma's description of the matrix from `row` of all the stages."""
+    pitch = stages.type.shape[-1]
+    address = arith.addi(base_address(stages), arith.muli(row, constant(pitch)))
+    start = arith.shrui(arith.andi(address, constant(0x3FFFF)), constant(4))
+    swizzle, eight_rows = {128: 1, 64: 2}[pitch], 8 * pitch // 16
+    fields = swizzle << 62 | eight_rows << 32 | 1 << 16
+    signed = fields - (fields >> 63 << 64)
+    return arith.ori(arith.extui(int_type(64), start), constant(signed, 64))

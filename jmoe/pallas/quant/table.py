@@ -1,0 +1,115 @@
+"""Scales and zero points, which travel through the ring beside the weights that they belong to.
+
+TMA cannot stride most of these arrays, so the producer's threads copy them, a staged row for each
+row of the tile. Consumers then find every kind in one place, however many outputs share an entry.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jmoe.checks import static
+from jmoe.pallas import intrinsics
+from jmoe.pallas.intrinsics import Ref
+from jmoe.pallas.tile import MMA_M
+from jmoe.pallas.warp import divide
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """An entry for each block of `down` rows by `across` columns of some matrices.
+
+    Attributes:
+        array: [matrices, blocks down, blocks across].
+        across: 0 stands for whole rows.
+        section: The rows after which blocks start afresh, or 0.
+        nibbles: Whether an entry is a byte with four bits for each of its two rows.
+    """
+
+    array: Array
+    down: int = static(default=1)
+    across: int = static(default=0)
+    section: int = static(default=0)
+    nibbles: bool = static(default=False)
+
+    @classmethod
+    def of(cls, array: Array, **blocks: Any) -> "Table":
+        """From an array that may lack its last axes."""
+        return cls(array.reshape(*array.shape, *[1] * (3 - array.ndim)), **blocks)
+
+    @classmethod
+    def spread(cls, array: Array, rows: int) -> "Table":
+        """From [matrices] or [matrices, n], whose entries share out a matrix's `rows`."""
+        return cls.of(array, down=rows * len(array) // array.size)
+
+    @classmethod
+    def by_row(cls, array: Array, across: int) -> "Table":
+        """From [rows, blocks across] of one matrix."""
+        return cls(array.reshape(1, *array.shape), across=across)
+
+    def stages_type(self, stages: int, height: int, breadth: int) -> Ref:
+        """For tiles of `height` by `breadth` in the matrices."""
+        return plgpu.SMEM((stages, height, self._runs(breadth).pitch), self.array.dtype)
+
+    def copy(
+        self,
+        source: Sequence[Any],
+        breadth: int,
+        stages: Ref,
+        slot: Array,
+        place: Array,
+        where: Any,
+    ) -> None:
+        """Stages in row `place` the entries from `source`: a matrix, a row or -1, and a column."""
+        matrix, row, col = source
+        block = jnp.where(row < 0, -1, self._block_of(jnp.maximum(row, 0)))
+        index, runs = (matrix, block, self._entry_of(col)), self._runs(breadth)
+        intrinsics.gather_run(self.array, index, stages, slot, place, runs=runs, where=where)
+
+    def read(
+        self,
+        source: Sequence[Any],
+        breadth: int,
+        stages: Ref,
+        slot: Array,
+        origin: tuple[Any, Any],
+        offsets: Sequence[tuple[int, int]],
+    ) -> Array:
+        """A thread vector of the entries for the tile's elements at `offsets` from `origin`.
+
+        `source` is what `copy` was given for the origin's row.
+        """
+        (matrix, row, col), (place, within) = source, origin
+        first_block, runs = matrix * self.array.shape[1], self._runs(breadth)
+
+        @functools.cache
+        def entry(down: int, across: int) -> Array:
+            skew = runs.skew(first_block + self._block_of(row + down), self._entry_of(col))
+            value = intrinsics.load(
+                stages, slot, place + down, skew + self._entry_of(within) + across
+            )
+            return (value >> 4 * ((row + down) & 1)) & 15 if self.nibbles else value
+
+        alike = 1 if self.down % MMA_M else MMA_M  # Rows for which one load serves.
+        return intrinsics.pack([entry(d - d % alike, self._entry_of(a)) for d, a in offsets])
+
+    def _runs(self, breadth: int) -> intrinsics.Runs:
+        count = max(self._entry_of(breadth), 1)
+        return intrinsics.Runs(count, self.array.shape[2], self.array.dtype.itemsize)
+
+    def _block_of(self, row: Array) -> Array:
+        if not self.section:
+            return divide(row, self.down)[0]
+        section, row = divide(row, self.section)
+        return section * pl.cdiv(self.section, self.down) + divide(row, self.down)[0]
+
+    def _entry_of(self, col: Any) -> Any:
+        return col >> (self.across.bit_length() - 1) if self.across else 0

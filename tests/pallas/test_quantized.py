@@ -1,0 +1,203 @@
+"""The GEMM on quantised weights: every code, every way of staging scales, and every schedule."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jmoe
+from jmoe import device
+from jmoe.backends import BACKENDS
+from jmoe.pallas import intrinsics
+from jmoe.pallas.epilogue import Store
+from jmoe.pallas.gemm import Inputs, gemm
+from jmoe.pallas.launch import Target
+from jmoe.pallas.projection import forward_weights, transposed_weights
+from jmoe.pallas.quant import fp4, fp8, integer
+from jmoe.pallas.quant.activations import Live, rows_for
+from jmoe.pallas.quant.table import Table
+from jmoe.pallas.rows import Rows
+from jmoe.pallas.schedule import Groups
+from jmoe.pallas.tactic import Shape, illegal_tile
+from jmoe.pallas.tile import Tile
+from jmoe.quant.format import Scheme
+from tests.layers import assert_close, assert_same_bits, make_case, normal, on_cpu
+from tests.pallas.test_intrinsics import run
+from tests.quantized import E4M3, VARIANTS, problem_of, random_weight, with_variants
+
+GPU = pytest.mark.gpu
+EVERYWHERE = pytest.mark.parametrize(
+    "interpret", [True, pytest.param(False, marks=GPU)], ids=["twin", "gpu"]
+)
+
+
+def every_code(dtype):
+    """Each codec's scheme, its tables' entries for each of 256 pairs, and what the pairs mean."""
+    byte = np.arange(256, dtype=np.uint8)
+    nibbles, both = np.stack([byte & 15, byte >> 4], 1), np.stack([byte, byte[::-1]], 1)
+    one, e2m1 = np.ones(256, np.float32), np.float32(nibbles.view(ml_dtypes.float4_e2m1fn))
+    exponents = np.int32(byte) % 24 + 116
+    exponents[7] = 255
+    powers = np.float32(np.uint8(exponents).view(ml_dtypes.float8_e8m0fnu))
+    zeros = np.int32(byte * 7)
+    return [
+        (integer, Scheme("int4"), [one], np.float32(nibbles) - 8),
+        (
+            integer,
+            Scheme("int4", scale_dtype=dtype),
+            [one, zeros % 16],
+            nibbles - zeros[:, None] % 16,
+        ),
+        (integer, Scheme("int8", signed=True), [one], both.view(np.int8)),
+        (integer, Scheme("int8"), [one], np.float32(both) - 128),
+        (integer, Scheme("int8"), [one, zeros], both - zeros[:, None]),
+        (fp4, Scheme("nvfp4"), [3 * one, one / 4], e2m1 * 0.75),
+        (fp4, Scheme("mxfp4"), [exponents], e2m1 * powers[:, None]),
+        (fp8, Scheme("fp8_tensor"), [one], both.view(E4M3)),
+    ]
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_code_is_decoded_exactly(interpret, dtype):
+    codecs, schemes, entries, meanings = zip(*every_code(dtype), strict=True)
+    expected = [np.float32(meaning).reshape(128, 4) for meaning in meanings]
+
+    def body(entries, outputs, _):
+        thread = intrinsics.thread_index()
+        places = [2 * thread, 2 * thread + 1]
+        for codec, scheme, tables, out_gmem in zip(codecs, schemes, entries, outputs, strict=True):
+            wide = scheme.format in ("int8", "fp8_tensor")
+            pairs = intrinsics.pack([p | (255 - p) << 8 if wide else p for p in places])
+            vectors = [
+                intrinsics.pack([intrinsics.load(table, p) for p in places for _ in range(2)])
+                for table in tables
+            ]
+            values = codec.decode(scheme, pairs, vectors, jnp.dtype(dtype)).astype(dtype)
+            intrinsics.assign(out_gmem, thread, 0, value=values.astype("float32"), where=True)
+
+    results = run(body, entries, expected, interpret=interpret)
+    for scheme, result, wanted in zip(schemes, jax.device_get(results), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, str(scheme))
+
+
+def check_gemm(variant, tile, transposed, sizes, widths, interpret=False):
+    """The experts around the others, whose scales adjoin theirs, have no rows and hold NaN."""
+    (outputs, inputs), sizes = widths, np.int32([0, *sizes, 0])
+    weight = random_weight((len(sizes), outputs, inputs), **VARIANTS[variant])
+    plain = np.float64(on_cpu(jmoe.dequantize)(weight))
+    weight.scales[[0, -1]] = 255 if weight.format == "mxfp4" else np.nan
+    rng, fp8_rows = np.random.default_rng(0), weight.scheme.fp8 and not transposed
+    shape = sizes.sum(), outputs if transposed else inputs
+    x = normal(rng, shape, E4M3 if fp8_rows else "bfloat16")
+    scales = np.float32(rng.uniform(0.5, 2, (len(x), -(-inputs // 128))))
+    exact = np.float64(x) * (scales.repeat(128, 1)[:, :inputs] if fp8_rows else 1)
+    groups = zip(np.split(exact, np.cumsum(sizes)), plain.mT if transposed else plain, strict=False)
+    expected = np.concatenate([rows @ matrix for rows, matrix in groups])
+
+    @jax.jit
+    def multiply(x, scales, weight, sizes):
+        rows = Rows(x, scales=Table.by_row(scales, 128) if fp8_rows else None)
+        weights = (transposed_weights if transposed else forward_weights)([weight], "out_in")
+        inputs = Inputs(rows, weights, Groups(sizes), Store())
+        return gemm(inputs, tile, jnp.bfloat16, Target(interpret, 1 if interpret else 8), "test")
+
+    assert_close(multiply(x, scales, weight, sizes), expected, 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("variant", "tile", "transposed", "widths"),
+    [
+        ("mxfp4", Tile(16, 64, depth=128), False, (64, 192)),
+        ("fp8_block", Tile(16, 64, depth=128), False, (64, 192)),
+        ("int4-64-zeros", Tile(16, 64), True, (64, 128)),
+        ("fp8_block-halves-static", Tile(16, 64, depth=128), True, (128, 64)),
+    ],
+    ids=["unaligned-scales", "fp8", "transposed-zeros", "transposed-halves"],
+)
+def test_in_the_interpreter(variant, tile, transposed, widths):
+    check_gemm(variant, tile, transposed, [5], widths, interpret=True)
+
+
+SCHEDULES = {
+    "decoding": Tile(16, 128, depth=256, consumers=2),
+    "shared": Tile(64, 128, depth=128, consumers=2, cluster=2),
+    "turns": Tile(64, 64, consumers=2, turns=True),
+}
+
+
+@GPU
+@pytest.mark.parametrize("transposed", [False, True], ids=["forward", "transposed"])
+@pytest.mark.parametrize(
+    ("variant", "schedule"),
+    [
+        pytest.param(variant, schedule, marks=[pytest.mark.memcheck] * (variant == "mxfp4"))
+        for variant, schedule in zip(VARIANTS, [*SCHEDULES] * 6, strict=False)
+    ],
+)
+def test_every_variant_on_ragged_groups(variant, schedule, transposed):
+    """Rows of 576 weights end in part of a step, and leave most scales unaligned."""
+    widths, tile = (384, 576), SCHEDULES[schedule]
+    scheme = random_weight((1, *widths), **VARIANTS[variant]).scheme
+    shape = Shape(*widths, "in_out") if transposed else Shape(*widths[::-1], "out_in")
+    nearby = [
+        dataclasses.replace(tile, cols=cols, depth=depth)
+        for cols in (tile.cols, 64)
+        for depth in (tile.depth, 128)
+    ]
+    tile = next(t for t in nearby if not illegal_tile(t, shape._replace(scheme=scheme), 7))
+    check_gemm(variant, tile, transposed, [1, 0, 33, 64, 300], widths)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_channel"])
+def test_rows_are_rounded_to_the_nearest_fp8(interpret, format):
+    x = normal(np.random.default_rng(0), (3, 320), "bfloat16") * np.arange(320).astype("bfloat16")
+    x[1] = 0
+    runs = np.split(np.float32(x), [128, 256] if format == "fp8_block" else [], axis=1)
+    scales = np.stack([abs(run).max(axis=1) for run in runs], axis=1) * np.float32(1 / 448)
+    inverses = np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
+    values = np.concatenate([run * inverses[:, [i]] for i, run in enumerate(runs)], axis=1)
+
+    @jax.jit
+    def quantize(x, weight):
+        rows = rows_for([weight], Rows(x), Live(3), Target(interpret, 1))
+        return rows.array, rows.scales.array[0]
+
+    found = quantize(x, random_weight((1, 64, 320), format))
+    assert_same_bits(found, (values.astype(E4M3), scales))
+
+
+@functools.cache
+def small_problem(variant, gate):
+    case = make_case(1, model=320, hidden=320, count=1, router=jmoe.Router(1), gate=gate)
+    return problem_of(with_variants(case, variant, variant), device=device.H100)
+
+
+@given(
+    variant=st.sampled_from(list(VARIANTS)),
+    gate=st.sampled_from(["first", "pair", None]),
+    experts=st.integers(1, 4096),
+    tokens=st.integers(1, 100_000),
+    widths=st.tuples(st.integers(1, 250), st.integers(1, 250)),
+    direction=st.sampled_from(["forward", "backward"]),
+)
+def test_every_format_has_a_legal_tactic(variant, gate, experts, tokens, widths, direction):
+    problem = dataclasses.replace(
+        small_problem(variant, gate),
+        direction=direction,
+        tokens=tokens,
+        model=64 * widths[0],
+        hidden=64 * widths[1],
+        experts=experts,
+        global_experts=experts,
+    )
+    backend = BACKENDS["pallas"]
+    assert backend.candidates(problem)
+    assert not any(backend.unsupported(problem, tactic) for tactic in backend.candidates(problem))
