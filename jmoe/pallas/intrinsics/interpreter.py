@@ -53,7 +53,8 @@ def _warpgroup_runner() -> Callable[..., None]:
     def run(jaxpr: Any, consts: Any, *args: Any) -> None:
         operands = jax.tree.map(np.asarray, (tuple(consts), *args))
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
-        with jax.default_device(client.devices()[0]):
+        # If the caller has x64 on, the interpreter's own counters come in 64 bits.
+        with jax.default_device(client.devices()[0]), jax.enable_x64():
             with compiling:  # The warpgroups all run one program, so only the first compiles it.
                 compiled = program(jaxpr, types)
             jax.block_until_ready(compiled(*operands))
