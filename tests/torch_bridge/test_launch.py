@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.device import H100
 from tests.torch_bridge.oracle import CPU, E, K, Place, leaves
+from tests.torch_bridge.variants import quantized
 from torch_bridge import (
     bucket,
     fused_experts,
@@ -156,6 +157,14 @@ def test_decoding_takes_at_most_four_launches_on_the_callers_weights(launches):
     out = fused_moe(x, w1, w2, logits, K)
     assert 1 <= len(launches) <= 4
     assert {w1.data_ptr(), w2.data_ptr(), out.data_ptr()} <= {a for call in launches for a in call}
+
+
+@pytest.mark.parametrize("variant", ["fp8_tensor, static"])
+def test_quantised_weights_and_their_scales_are_read_in_place(launches, variant):
+    x, _, _, logits = HALF.layer(1)
+    w1, w2, config, _ = quantized(variant)
+    fused_moe(x, w1, w2, logits, K, quant_config=config)
+    assert {w1.data_ptr(), w2.data_ptr()} <= {address for call in launches for address in call}
 
 
 @pytest.mark.parametrize("op", ["fused_experts", "fused_topk", "grouped_mm", "align"])

@@ -205,8 +205,13 @@ def test_adapters_give_pefts_logits_and_gradients():
 def test_an_adapter_that_came_after_the_patch_is_never_dropped():
     model = small_model("qwen3_moe", "eager")
     patch(model, "nvfp4")
+    unlabelled, labelled = copy.deepcopy(model), copy.deepcopy(model)
     with pytest.raises(RuntimeError):
         logits(with_adapter(model, NAMES[:1]))
+    with pytest.raises(ValueError, match="call patch on the copy"):
+        patch(with_adapter(unlabelled))
+    patch(labelled)
+    assert len(patch(with_adapter(labelled)).changed) == 2
 
 
 def test_what_is_left_alone_is_reported():

@@ -89,6 +89,8 @@ def _patch_experts(
         _install(parent, type(parent).forward)  # In place of one that routes for `triton_kernels`.
     if reason := _obstacle(module):
         return False, reason
+    if storage.is_stored(module):
+        storage.label(module)  # A deep copy loses the labels.
     weights, activation = forward.quantized_weights(module), recognise(module)
     assert activation is not None
     if format is not None and weights is None:
@@ -131,6 +133,11 @@ def _patch_adapter(wrapper: Any) -> tuple[bool, str]:
         return False, "its experts were skipped"
     if target not in weight_names(experts):
         return False, f"PEFT goes on merging it, since {target} is not a weight matrix"
+    if storage.is_stored(experts) and wrapper.num_experts != len(experts.down_proj):
+        raise ValueError(
+            f"PEFT sized the adapter of {target} for its packed bytes. After copying a quantised "
+            "model, call patch on the copy before adding PEFT."
+        )
     if forward.quantized_weights(experts):
         wrapper.merge = wrapper.unmerge = forward.refuse_merge
     if _is_installed(wrapper, forward.adapter):

@@ -37,17 +37,22 @@ def store(module: Any, weights: list[Weight]) -> None:
         parts = {part: t for part in _PARTS if (t := getattr(weight, part)) is not None}
         for part, tensor in parts.items():
             module.register_buffer(f"{name}_{part}", _bytes(tensor))
-        experts, outputs, inputs = weight.values.shape
-        inputs *= 2 if weight.format.endswith("4") else 1
-        values: Any = nn.Parameter(_bytes(weight.values), requires_grad=False)
-        # PEFT sizes an adapter by this, which DeepSpeed sets on the parameters that it flattens.
-        matrix = (inputs, outputs) if module.is_transposed else (outputs, inputs)
-        values.ds_shape = (experts, *matrix)
         delattr(module, name)
-        module.register_parameter(name, values)
+        module.register_parameter(name, nn.Parameter(_bytes(weight.values), requires_grad=False))
         layouts = tuple((part, tensor.dtype, tensor.shape) for part, tensor in parts.items())
-        records.append(Stored(weight.format, weight.halves, weight.values.dtype, outputs, layouts))
+        values = weight.values.dtype, weight.values.shape[1]
+        records.append(Stored(weight.format, weight.halves, *values, layouts))
     module._jmoe_stored = tuple(records)
+    label(module)
+
+
+def label(module: Any) -> None:
+    """PEFT sizes an adapter by `ds_shape`, as DeepSpeed's flattened parameters have it."""
+    for name, weight in zip(weight_names(module), load(module), strict=True):
+        experts, outputs, inputs = weight.values.shape
+        inputs *= 2 if weight.format in ("int4", "mxfp4", "nvfp4") else 1
+        matrix = (inputs, outputs) if module.is_transposed else (outputs, inputs)
+        getattr(module, name).ds_shape = (experts, *matrix)
 
 
 def load(module: Any) -> list[Weight]:
