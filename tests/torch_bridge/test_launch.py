@@ -159,10 +159,9 @@ def test_decoding_takes_at_most_four_launches_on_the_callers_weights(launches):
     assert {w1.data_ptr(), w2.data_ptr(), out.data_ptr()} <= {a for call in launches for a in call}
 
 
-@pytest.mark.parametrize("variant", ["fp8_tensor, static"])
-def test_quantised_weights_and_their_scales_are_read_in_place(launches, variant):
+def test_quantised_weights_are_launched_where_they_lie(launches):
     x, _, _, logits = HALF.layer(1)
-    w1, w2, config, _ = quantized(variant)
+    w1, w2, config, _ = quantized("fp8_tensor, static")
     fused_moe(x, w1, w2, logits, K, quant_config=config)
     assert {w1.data_ptr(), w2.data_ptr()} <= {address for call in launches for address in call}
 
