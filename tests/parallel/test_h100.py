@@ -35,11 +35,15 @@ E, K, D, F = 256, 8, 7168, 2048
 
 def deepseek_v3(passes, gpus, tokens_each):
     mesh, tokens = mesh_of(devices=h100s(gpus), expert=gpus), gpus * tokens_each
-    function = layer_on if passes == "Forward" else training_on
+    function = training_on if "backward" in passes else layer_on
     x, w1, w2 = (ShapeDtypeStruct(s, "bfloat16") for s in ((tokens, D), (E, 2 * F, D), (E, D, F)))
     routing = jmoe.Routing(*(ShapeDtypeStruct((tokens, K), t) for t in ("float32", "int32")))
     case = Case(x, jmoe.Experts(w1, w2, layout="out_in"), None, None, x, routing)
     case = stored(case, mesh, put=lambda shape, sharding: shape.update(sharding=sharding))
+    if "fp8_block" in passes:
+        experts = jax.eval_shape(lambda experts: experts.quantize("fp8_block"), case.experts)
+        experts = jax.tree.map(lambda shape: shape.update(sharding=case.x.sharding), experts)
+        case = case._replace(experts=experts)
     return lower_for_h100(function(mesh), case).compile()
 
 
@@ -88,6 +92,7 @@ if __name__ == "__main__":
     for setting in [
         ("Forward", 8, 16),
         ("Forward", 8, 4096),
+        ("Forward, fp8_block", 8, 4096),
         ("Forward and backward", 8, 4096),
         ("Forward and backward", 32, 4096),
         ("Forward and backward", 256, 512),

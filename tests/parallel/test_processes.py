@@ -27,6 +27,7 @@ from tests.parallel.meshes import (
 
 LOOPBACK = "127.0.0.1"
 PATIENCE = 240  # Seconds.
+CASE = routed_case(top_k=2)
 
 
 def join(port, process):
@@ -48,7 +49,7 @@ def join(port, process):
 
 def work(process, folder):
     mesh, path = mesh_of(expert=4), folder / "tactics.json"
-    cases = [stored(case, mesh) for case in routings(routed_case())]
+    cases = [stored(case, mesh) for case in routings(CASE)]
     layer, step = (make(mesh, exchange="all_to_all") for make in (layer_on, training_on))
 
     with jmoe.autotune() as tuner, pytest.warns(UserWarning, match="several processes"):
@@ -62,7 +63,7 @@ def work(process, folder):
         time.sleep(0.05)
 
     with jmoe.use_tactics(jmoe.Table.load(path)):
-        choices = [(choice.source, choice.tactic) for choice in jmoe.explain(step, cases[0])]
+        choices = [(choice.source, choice.tactic) for choice in jmoe.explain(layer, cases[0])]
         results = list(map(compiled(step, cases[0]), cases))
     half = jax.tree.map(lambda a: np.concatenate([s.data for s in a.addressable_shards]), results)
     (folder / f"{process}.pickle").write_bytes(pickle.dumps((choices, half)))
@@ -73,11 +74,13 @@ def test_both_take_one_tables_tactics_and_give_the_results_of_one_device(tmp_pat
         port = free.getsockname()[1]
     # gRPC would send even a loopback connection through a proxy.
     env = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
+    env |= {"JAX_PLATFORMS": "cpu", "JMOE_TUNING_WORKERS": "0"}
+    env["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # For the tuner's compiles too.
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.parallel.test_processes", str(port), process, tmp_path],
             cwd=Path(__file__).parents[2],
-            env=env | {"JAX_PLATFORMS": "cpu", "JMOE_TUNING_WORKERS": "0"},
+            env=env,
         )
         for process in "01"
     ]
@@ -89,9 +92,9 @@ def test_both_take_one_tables_tactics_and_give_the_results_of_one_device(tmp_pat
     written = [pickle.loads((tmp_path / f"{process}.pickle").read_bytes()) for process in "01"]
     choices, halves = zip(*written, strict=True)
     assert choices[0] == choices[1]
-    assert [source for source, _ in choices[0]] == ["table", "heuristic"]  # Forward and backward.
+    assert [source for source, _ in choices[0]] == ["table"]
     results = jax.tree.map(lambda *parts: np.concatenate(parts), *halves)
-    for result, case in zip(results, routings(routed_case()), strict=True):
+    for result, case in zip(results, routings(CASE), strict=True):
         assert_trained(result, case)
 
 

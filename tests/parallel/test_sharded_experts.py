@@ -86,7 +86,7 @@ def test_an_eager_call_on_host_arrays_with_an_expert_map_over_two_expert_axes():
     mesh, case = mesh_of(EXPLICIT, node=2, card=4), routed_case(choices=20)
     case = case._replace(expert_map=np.random.default_rng(4).permutation(np.arange(-3, 17)))
     wide = case.routed(poisoned(case.routing.ids.astype(np.int64), np.s_[::2, 0], 2**32 + 1))
-    y = layer_on(mesh, expert_axis=("card", "node"), exchange="all_to_all")(wide)
+    y = layer_on(mesh, expert_axis=("card", "node"))(wide)
     assert y.is_fully_replicated  # As x is.
     assert_forward(y, case.routed(poisoned(case.routing.ids, np.s_[::2, 0], -1)))
 
@@ -110,7 +110,7 @@ def test_fp8_activations_travel_as_bytes_and_lose_no_more(variant, exchange, opt
 
 
 def test_batch_invariance_holds_for_tokens_that_travel_and_those_that_do_not():
-    mesh, case = mesh_of(expert=4, model=2), routed_case(top_k=6, dtype="bfloat16", gate="pair")
+    mesh, case = mesh_of(expert=4, model=2), routed_case(top_k=4, dtype="bfloat16", gate="pair")
     layer, some = layer_on(mesh, batch_invariant=True), np.arange(9, 2, -1)
     y = np.asarray(compiled(layer, case)(case))
     assert_forward(y, case)

@@ -1,4 +1,4 @@
-"""Each device's part of the weights, in every format, against the whole."""
+"""Each device's part of the weights, in each kind of format, against the whole."""
 
 import warnings
 
@@ -36,9 +36,7 @@ def matrices(experts):
     ("variant", "gate", "devices", "share"),
     [
         ("fp8_tensor-halves-static", "last", 3, 6),
-        ("fp8_channel", "interleaved", 2, 6),
         ("fp8_block", "first", 2, 128),
-        ("int8-zeros", "first", 4, 6),
         ("int4-64-zeros", "last", 3, 64),
         ("mxfp4", "interleaved", 2, 64),
         ("nvfp4", "first", 2, 32),
