@@ -63,11 +63,11 @@ class Affine:
             weights = [self.row_weights.at(work.first_row + p, p < work.live_rows) for p in places]
         if self.bias is not None:
             (origin, _), (_, sharer) = intrinsics.fragment_origin(), tile_roles(tile)
-            firsts = [tile.first_output(block, sharer) for block in range(tile.cols // MMA_M)]
-            biases = [
-                {row: self._bias(tile, work, first + origin + row) for row in (0, 8)}
-                for first in firsts
+            places = [
+                tile.output_place(block, sharer, origin, len(self.offsets))
+                for block in range(tile.cols // MMA_M)
             ]
+            biases = [{row: self._bias(tile, work, p + row) for row in (0, 8)} for p in places]
         return Coefficients(weights, biases)
 
     def _bias(self, tile: Tile, work: Work, place: Array) -> Array:

@@ -21,7 +21,8 @@ class Rates(NamedTuple):
     cache: float = 3.8e5  # Bytes from L2 that take the power of a microsecond of those.
     step: float = 0.04  # A stage's barriers.
     epilogue: float = 9e3  # Elements that one consumer unloads.
-    decode: float = 3e4  # Weights that one consumer decodes. Counted from instructions, not fitted.
+    decode: float = 1.5e4  # Weights that one consumer decodes.
+    decoders: float = 3.0  # How many consumers' worth of that an SM can issue.
     blend: float = 4.0  # The norm that joins two limits, since neither hides the other entirely.
 
 
@@ -52,9 +53,9 @@ def estimate(problem: Problem, shape: Shape, tile: Tile, rates: Rates = RATES) -
     multiply = macs / rates.macs / (1 + shape.fp8) + cached / rates.cache + rates.step
     if shape.fp8:  # One consumer scales its product only while another's wgmmas run.
         multiply *= 2 / tile.sharers
-    elif shape.scheme is not None:
-        decode = (1 + shape.transposed) * tile.cols * tile.depth / rates.decode
-        multiply = blend(multiply, decode)
+    elif shape.decoded:
+        decoded = tile.span * tile.depth * (2 if shape.transposed else 1)
+        multiply = blend(multiply, decoded / rates.decode / min(tile.sharers, rates.decoders))
     # One stage is being multiplied and another is released late. Only the rest hide latency.
     refill = rates.latency / (shape.stages(tile, problem.experts) - 1.5)
     draw = (weights * tile.span + rows * load.height) / rates.block

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +54,8 @@ class Ring:
         return slot, full
 
 
-class Steps(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Steps:
     """The `count` steps of a tile from step `first`, as a consumer of `team` meets them."""
 
     ring: Ring
@@ -131,7 +131,7 @@ def specialise(
     """
 
     def producer() -> None:
-        if ring.consumers > 1:
+        if ring.consumers == 2:
             plgpu.set_max_registers(56, action="decrease")
         if not early:
             intrinsics.follow_previous_kernel(release=False)
@@ -144,7 +144,7 @@ def specialise(
         pl.loop(0, ring.stages)(lambda slot: plgpu.barrier_wait(ring.empty.at[slot]))
 
     def consumer() -> None:
-        if ring.consumers > 1:
+        if ring.consumers == 2:
             plgpu.set_max_registers(224, action="increase")
         opens = warpgroup_index() < ring.consumers // ring.teams
         pl.loop(0, ring.stages)(

@@ -68,6 +68,11 @@ class Shape(NamedTuple):
         """Whether the tensor cores multiply fp8."""
         return self.scheme is not None and self.scheme.fp8 and not self.transposed
 
+    @property
+    def decoded(self) -> bool:
+        """Whether the weights are decoded into registers."""
+        return self.scheme is not None and not self.fp8
+
     def stages(self, tile: Tile, groups: int) -> int:
         return tile.stages(groups, self.scheme, self.transposed)
 
@@ -110,7 +115,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "rows": (16, 32, 64, 96, 128, 160, 192, 256),
     "cols": (64, 128),
     "depth": (64, 128, 192, 256),
-    "consumers": (1, 2),
+    "consumers": (1, 2, 4),
     "turns": (False, True),
     "cluster": (1, 2),
 }
@@ -132,9 +137,12 @@ def illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
         return f"a tile of {share} outputs is wider than the {shape.outputs} of the weights"
     if tile.rows * tile.cols > 160 * 128:
         return "its accumulators would spill from the registers"
-    if tile.turns and tile.consumers == 1:
+    if tile.turns and tile.consumers != 2:
         return "taking turns needs two consumers"
-    if tile.cols < shape.parts * MMA_M and (shape.layout == "in_out" or tile.sharers > 1):
+    if tile.consumers == 4 and not (shape.decoded and tile.rows <= 32 and tile.cols == MMA_M):
+        return f"four consumers are for decoded weights, at most 32 rows and cols={MMA_M}"
+    halves_adjoin = shape.decoded or (shape.layout == "out_in" and tile.sharers == 1)
+    if tile.cols < shape.parts * MMA_M and not halves_adjoin:
         return "one wgmma holds a gate and an up half only for one consumer of out_in weights"
     if shape.stages(tile, groups) < 3:
         return "shared memory holds fewer than three stages"

@@ -24,9 +24,9 @@ class Tile:
         rows: The most tokens in a tile. A group's tiles are as tall as its rows need.
         cols: Weight outputs for each consumer, gate and up together: 64 or 128.
         depth: Inputs in one pipeline stage.
-        consumers: Consumer warpgroups: 1 or 2.
+        consumers: Consumer warpgroups: 1 or 2, or 4 to hide the latency of decoding weights.
         turns: Whether two consumers take turns at whole tiles, each hiding the other's epilogue,
-            rather than share the tokens of one tile twice as wide.
+            rather than share the tokens of one wider tile.
         cluster: Blocks that split a tile's tokens and share its weights by multicast: 1 or 2.
     """
 
@@ -60,6 +60,13 @@ class Tile:
     def first_output(self, block: int, sharer: Any) -> Any:
         """Where in the tile's span a consumer's wgmma number `block` starts."""
         return (block * self.sharers + sharer) * MMA_M
+
+    def output_place(self, block: int, sharer: Any, row: Any, parts: int) -> Any:
+        """Where in the span a row of that wgmma lies, if it may hold half a wgmma of each part."""
+        if self.cols >= parts * MMA_M:
+            return self.first_output(block, sharer) + row
+        half = MMA_M // 2
+        return (row & half) * self.sharers + sharer * half + (row & (half - 1))
 
     @property
     def staging_shape(self) -> tuple[int, int, int]:

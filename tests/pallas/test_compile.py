@@ -1,13 +1,14 @@
 """What the kernels become for an H100. None of this needs one."""
 
 import functools
+import itertools
 import re
 
 import jax
 import pytest
 
 import jmoe
-from bench.models import STANDARD
+from bench.models import STANDARD, TOKENS
 from tests.layers import Case, call, make_case, pull_back
 from tests.pallas.offline import lower_for_h100
 from tests.quantized import with_variants
@@ -118,21 +119,30 @@ def test_an_operation_that_cannot_go_into_the_epilogue_is_named():
         lower_for_h100(functools.partial(call, backend="pallas"), case)
 
 
-def real_case(sizes, tokens):
-    _, experts, top_k, model, hidden = sizes
-    x, logits, w1, w2 = (
-        jax.ShapeDtypeStruct((tokens, model), "bfloat16"),
-        jax.ShapeDtypeStruct((tokens, experts), "float32"),
-        jax.ShapeDtypeStruct((experts, 2 * hidden, model), "bfloat16"),
-        jax.ShapeDtypeStruct((experts, model, hidden), "bfloat16"),
+def real_case(model, tokens):
+    x, *weights = (
+        jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((tokens, model.width), *model.shapes)
     )
-    return Case(x, jmoe.Experts(w1, w2, layout="out_in"), logits, jmoe.Router(top_k), x)
+    experts = jmoe.Experts(*weights, layout="out_in")
+    if model.format != "bf16":
+        experts = jax.eval_shape(lambda e: e.quantize(model.format, group=model.group), experts)
+    logits = jax.ShapeDtypeStruct((tokens, model.experts), "float32")
+    return Case(x, experts, logits, jmoe.Router(model.top_k), x)
 
 
-@pytest.mark.parametrize("model", STANDARD, ids=lambda model: model.name)
+CELLS = [
+    *itertools.product(STANDARD, [call], TOKENS),
+    *itertools.product(STANDARD, [train], [8192]),
+    (STANDARD[1]._replace(format="fp8_block"), call, 8192),
+    (STANDARD[1]._replace(format="int4"), call, 1024),
+    (STANDARD[3]._replace(format="nvfp4"), train, 16),
+]
+
+
 @pytest.mark.parametrize(
-    ("function", "tokens"),
-    [*((call, tokens) for tokens in (1, 16, 128, 1024, 8192)), (train, 8192)],
+    ("model", "function", "tokens"),
+    CELLS,
+    ids=[f"{m.name}-{m.format}-{function.__name__}-{tokens}" for m, function, tokens in CELLS],
 )
 def test_the_benchmarks_kernels_spill_no_registers(model, function, tokens, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")

@@ -24,10 +24,18 @@ from jmoe.pallas.quant.activations import Live, rows_for
 from jmoe.pallas.quant.table import Table
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.schedule import Groups
-from jmoe.pallas.tactic import Shape, illegal_tile
+from jmoe.pallas.tactic import LayerTactic, Shape, illegal_tile
 from jmoe.pallas.tile import Tile
 from jmoe.quant.format import Scheme
-from tests.layers import assert_close, assert_same_bits, make_case, normal, on_cpu
+from tests.layers import (
+    assert_close,
+    assert_forward,
+    assert_same_bits,
+    call,
+    make_case,
+    normal,
+    on_cpu,
+)
 from tests.pallas.test_intrinsics import run
 from tests.quantized import E4M3, VARIANTS, problem_of, random_weight, with_variants
 
@@ -126,7 +134,7 @@ def test_in_the_interpreter(variant, tile, transposed, widths):
 
 
 SCHEDULES = {
-    "decoding": Tile(16, 128, depth=256, consumers=2),
+    "decoding": Tile(16, 64, depth=256, consumers=4),
     "shared": Tile(64, 128, depth=128, consumers=2, cluster=2),
     "turns": Tile(64, 64, consumers=2, turns=True),
 }
@@ -147,12 +155,25 @@ def test_every_variant_on_ragged_groups(variant, schedule, transposed):
     scheme = random_weight((1, *widths), **VARIANTS[variant]).scheme
     shape = Shape(*widths, "in_out") if transposed else Shape(*widths[::-1], "out_in")
     nearby = [
-        dataclasses.replace(tile, cols=cols, depth=depth)
+        dataclasses.replace(tile, cols=cols, depth=depth, consumers=consumers)
+        for consumers in (tile.consumers, 2)
         for cols in (tile.cols, 64)
         for depth in (tile.depth, 128)
     ]
     tile = next(t for t in nearby if not illegal_tile(t, shape._replace(scheme=scheme), 7))
     check_gemm(variant, tile, transposed, [1, 0, 33, 64, 300], widths)
+
+
+@GPU
+@pytest.mark.parametrize("variant", ["int4-64-zeros", "nvfp4-halves", "fp8_block-halves-static"])
+def test_no_tile_changes_a_bit_of_the_layer(variant):
+    case = make_case(70, model=256, hidden=320, count=3, biases=True, gate="last")
+    case = with_variants(case, variant, variant)
+    tiles = Tile(16, 64, 256, consumers=4), Tile(16, 64, 128), Tile(64, 128, 128, consumers=2)
+    tactics = [LayerTactic(tile, tile) for tile in tiles[variant.startswith("fp8") :]]
+    first, *others = (call(case, backend="pallas", tactic=tactic) for tactic in tactics)
+    assert_forward(first, case)
+    assert_same_bits(others, [first] * len(others))
 
 
 @EVERYWHERE

@@ -1,8 +1,9 @@
 """Quantised tiles in shared memory: staging their scales, reading their codes, multiplying fp8."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -68,7 +69,8 @@ def load_codes(
         return address ^ ((address >> 3) & (pitch - 16))
 
     def build(shared: ir.Value, origin: ir.Value) -> list[ir.Value]:
-        origin, codes = arith.addi(base_address(shared), origin), []
+        origin = arith.addi(base_address(shared), origin)
+        codes: list[ir.Value] = []
         for offset in (swizzle(*offset) for offset in offsets):
             address = arith.xori(origin, constant(offset & _PIECE_BITS))
             text = f"ld.shared.u{8 * size} $0, [$1 + {offset & ~_PIECE_BITS}];"
@@ -110,7 +112,8 @@ def split(words: Array, dtype: Any, shift: int = 0) -> Array:
     return values * 2.0**shift if shift else values
 
 
-class Runs(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Runs:
     """How `gather_run` stages `count` elements of `size` bytes from rows of `length`.
 
     cp.async moves aligned words. Where runs do not start on one, as with gpt-oss's rows of 90

@@ -98,10 +98,11 @@ def _quantize(inputs: _Inputs, group: int, target: Target) -> tuple[Array, Array
         intrinsics.store(outputs[1], row, run, value=scale, where=live & (lane == 0))
         inverse = jnp.where(jnp.abs(scale) < jnp.finfo(jnp.float32).tiny, 0, 1 / scale)
 
-        @pl.loop(0, pl.cdiv(pieces, batch))
-        def _(step: Array) -> None:
+        def store_batch(step: Array) -> None:
             for col, where, values in load_batch(step):
                 intrinsics.store(outputs[0], row, col, value=values * inverse, where=where, run=8)
+
+        pl.loop(0, pl.cdiv(pieces, batch))(store_batch)
 
     types = (
         jax.ShapeDtypeStruct((count, width), E4M3),

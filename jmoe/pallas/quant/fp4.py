@@ -28,10 +28,9 @@ def decode(scheme: Scheme, pairs: Array, entries: list[Array], dtype: Any) -> Ar
     values = intrinsics.split(words, dtype, shift=-info.minexp)
     if scheme.format == "nvfp4":
         return scaled(values, entries[0] * entries[1], scheme)
-    # An exponent of 0 stands for 2^-127 and one of 255 for NaN. One bit of mantissa makes both so.
-    [exponents] = entries
-    half = ((((exponents + 1) & 254) - 1) >> 31) & (1 << 22)
-    return scaled(values, lax.bitcast_convert_type(exponents << 23 | half, jnp.float32), scheme)
+    # An exponent of 0 stands for 2^-127, and one of 255 for NaN, which is what infinity * 0 gives.
+    powers = lax.bitcast_convert_type(jnp.maximum(entries[0] << 23, 1 << 22), jnp.float32)
+    return scaled(values, powers + powers * 0, scheme)
 
 
 def _both(mask: int) -> int:

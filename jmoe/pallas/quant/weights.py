@@ -75,8 +75,8 @@ class DecodedWeights(Weights):
             for place in (intrinsics.thread_index() + first for first in range(0, share, THREADS)):
                 own = jnp.where(row + place < stored.values.shape[1], row + place, -1)
                 for table, smem in zip(stored.tables, tables_smem, strict=True):
-                    source = work.group, own, col
-                    table.copy(source, breadth, smem, slot, i * share + place, place < share)
+                    index = work.group, own, col
+                    table.copy(index, breadth, smem, slot, i * share + place, place < share)
 
         for i, part in enumerate(self.parts):
             corner = self._corner(tile, work, k, part.offset)
@@ -96,7 +96,7 @@ class DecodedWeights(Weights):
     def _operand(self, run: Pass, k: Array, slot: Array, block: int, first: int) -> Array:
         """The [64, 64] weights of a consumer's wgmma number `block`, from input `first`."""
         (row, col), offsets = intrinsics.fragment_origin(), intrinsics.fragment_offsets(SPAN)
-        row += run.tile.first_output(block, tile_roles(run.tile)[1])
+        row = run.tile.output_place(block, tile_roles(run.tile)[1], row, len(self.parts))
         bits = weight_bits(self.scheme)
 
         def load(origin: tuple[Array, Array], offsets: list[tuple[int, int]], size: int) -> Array:
