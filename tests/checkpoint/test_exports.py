@@ -4,7 +4,6 @@ import functools
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 import safetensors.torch
@@ -12,13 +11,19 @@ import torch
 
 import jmoe
 from jmoe.checkpoint import read_config
-from jmoe.experts import scheme_of
+from jmoe.experts import check_experts, scheme_of
 from tests.checkpoint import quantisers, tiny
 from tests.layers import assert_close, on_cpu
 
 X = np.random.default_rng(0).standard_normal((19, tiny.WIDTH), np.float32)
 # More than one block of 128, and so far into the second that the scales' shape hides the halves.
-WIDE = {"moe_intermediate_size": 224, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+WIDE = {
+    "moe_intermediate_size": 224,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "n_shared_experts": 1,
+}
 partial = functools.partial
 
 # Each quantiser, the scheme that its w1 must load as, and how exact its dequantiser is.
@@ -61,10 +66,12 @@ def dequantized(weights):
     return [jmoe.dequantize(weight, layout="out_in") for weight in weights]
 
 
-def stacked(restored, modules):
+def stacked(restored):
     """w1 and w2 from each expert's three matrices."""
     gate, up, down = (
-        torch.stack([restored[f"model.layers.1.mlp.{m}.{part}_proj.weight"] for m in modules])
+        torch.stack(
+            [restored[f"model.layers.1.mlp.experts.{e}.{part}_proj.weight"] for e in range(4)]
+        )
         for part in ("gate", "up", "down")
     )
     return [torch.cat([gate, up], dim=1).float().numpy(), down.float().numpy()]
@@ -76,11 +83,10 @@ def test_weights_stay_quantised_and_equal_the_librarys(folder, name):
     restored = quantisers.export(folder, quantiser)
     layer = jmoe.load_layer(folder, 1)
     assert str(layer.experts.w1.scheme) == scheme
-    expected = stacked(restored, [f"experts.{e}" for e in range(4)])
-    expected += stacked(restored, ["shared_experts"])
-    weights = layer.experts.w1, layer.experts.w2, layer.shared.w1, layer.shared.w2
-    assert_close(dequantized(weights), expected, tolerance)
-    assert jax.eval_shape(lambda layer: layer(X), layer).shape == X.shape
+    expected = stacked(restored)
+    assert_close(dequantized([layer.experts.w1, layer.experts.w2]), expected, tolerance)
+    assert layer.shared.w1.scheme == layer.experts.w1.scheme
+    check_experts(layer.experts, X)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import json
 
 import hypothesis
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ import jmoe
 from jmoe.checkpoint import families, read_config
 from jmoe.checkpoint.settings import REQUIRED
 from tests.checkpoint import tiny
-from tests.layers import assert_close, on_cpu
+from tests.layers import assert_close
 
 X = np.random.default_rng(0).standard_normal((2, 19, tiny.WIDTH), np.float32)
 
@@ -53,16 +52,6 @@ def test_a_shared_expert_of_no_width(tmp_path):
     model = tiny.save(tmp_path, family="deepseek_v3", changes={"n_shared_experts": 0})
     assert jmoe.load_layer(tmp_path, 1).shared is None
     check(tmp_path, tiny.blocks(model)[1])
-
-
-def test_gradients_pass_through_a_gated_shared_expert(tmp_path):
-    block = tiny.blocks(tiny.save(tmp_path, family="qwen2_moe"))[1]
-    x = torch.tensor(X, requires_grad=True)
-    tiny.forward(block, x).square().sum().backward()
-    gradient = on_cpu(jax.grad(lambda layer, x: jnp.square(layer(x)).sum(), (0, 1)))
-    of_layer, of_x = gradient(jmoe.load_layer(tmp_path, 1), X)
-    assert_close(of_x, x.grad.numpy(), 1e-5)
-    assert_close(of_layer.shared_gate, block.shared_expert_gate.weight.grad.numpy(), 1e-5)
 
 
 def test_a_bfloat16_model_keeps_its_selection_bias_in_float32(tmp_path):

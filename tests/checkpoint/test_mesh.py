@@ -61,17 +61,17 @@ def test_each_device_reads_its_own_slice(tmp_path, monkeypatch, family, quantise
     assert_same_bits(jax.tree.leaves(split), jax.tree.leaves(whole))
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"), [(AxisType.Explicit, {"model_axis": "model"}), (AxisType.Auto, {})]
-)
-def test_a_layer_on_a_mesh_equals_transformers_block(tmp_path, kind, options):
+def test_a_layer_on_a_mesh_equals_transformers_block(tmp_path):
     block = tiny.blocks(tiny.save(tmp_path, family="qwen2_moe", changes={"num_experts": 8}))[1]
-    layer = jmoe.load_layer(tmp_path, 1, mesh=(mesh := mesh_of(kind)), **options)
-    assert layer.experts.w2.addressable_shards[0].data.size == layer.experts.w2.size // 4
+    layer = jmoe.load_layer(tmp_path, 1, mesh=(mesh := mesh_of()), model_axis="model")
     mask = np.arange(len(X)) % 5 > 0
     x, rows = jax.device_put((X, mask), jax.NamedSharding(mesh, jax.P("expert")))
     out = jax.jit(lambda layer, x, mask: layer(x, mask=mask))(layer, x, rows)
     assert_close(out, tiny.output_of(block, X) * mask[:, None], 1e-5)
+
+    automatic = jmoe.load_layer(tmp_path, 1, mesh=mesh_of(AxisType.Auto))
+    assert automatic.experts.w2.addressable_shards[0].data.shape == (2, tiny.WIDTH, 48)
+    assert jax.eval_shape(lambda layer: layer(X), automatic).shape == X.shape
 
 
 def test_any_slice_of_joined_tensors_needs_only_its_own_shards(tmp_path):

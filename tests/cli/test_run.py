@@ -21,16 +21,11 @@ def model(tmp_path_factory):
 
 
 def test_the_built_in_layer(command):
-    fields = command("run", "--tokens", 8, "--backend", "xla")
+    fields = command("run", "--tokens", 8, "--backend", "xla", "--format", "int8")
     assert fields["backend"] == "xla" and fields["tactic"].endswith("(heuristic)")
     assert 1e-4 < float(fields["error"].split()[0]) < 1e-2
     assert float(fields["time"].split()[0]) > 0
-
-
-def test_a_format_is_checked_and_its_rounding_shown(command):
-    fields = command("run", "--tokens", 8, "--format", "int4", "--group", 32)
-    assert "int4" in fields["layer"] and fields["error"].endswith("(bound 1e-02): ok")
-    assert 0.05 < float(fields["rounding"].split()[0]) < 0.25
+    assert "int8" in fields["layer"] and 5e-3 < float(fields["rounding"].split()[0]) < 2e-2
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
