@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_format(add, "none")
     add("--lora-rank", metavar="R", type=positive, help="of adapters on both projections")
     add("--adapters", metavar="L", type=positive, help="how many share a batch (default: 1)")
+    add("--lora-pair", action="store_true", help="the gate and up have adapters of their own")
 
     add = parser.add_argument_group("how it is run").add_argument
     add("--tp", metavar="N", type=positive, default=1, help="GPUs that share each expert's width")
@@ -87,8 +88,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.min_tokens > args.max_tokens:
         raise ValueError(f"--min-tokens {args.min_tokens} is above --max-tokens {args.max_tokens}.")
-    if args.adapters and not args.lora_rank:
-        raise ValueError("--adapters needs their rank. Give it with --lora-rank.")
+    if (args.adapters or args.lora_pair) and not args.lora_rank:
+        raise ValueError("Adapters need a rank. Give it with --lora-rank.")
     check_format(args)
     tasks = _tasks(_layer(args), args)
     path = (args.output or (folders.user_folder() or Path()) / FILE_NAME).expanduser()
@@ -167,7 +168,7 @@ def _tasks(layer: _Layer, args: argparse.Namespace) -> list[Task]:
         if args.ep > 1:
             options["expert_map"] = array(layer.experts, dtype=jnp.int32)
         if args.lora_rank:
-            options["lora"] = _lora(part, args.adapters or 1, args.lora_rank)
+            options["lora"] = _lora(part, args.adapters or 1, args.lora_rank, args.lora_pair)
             options["adapter_ids"] = array(tokens, dtype=jnp.int32)
         tasks += find(total, experts, array(tokens, layer.experts, dtype=jnp.float32), options)
     if layer.shared_width:
@@ -221,12 +222,13 @@ def _weight(layer: _Layer, inputs: int, outputs: int, sections: int) -> Any:
     return exports[0].weight(arrays, sections)
 
 
-def _lora(layer: _Layer, adapters: int, rank: int) -> LoRA:
+def _lora(layer: _Layer, adapters: int, rank: int, pair: bool) -> LoRA:
     model, hidden = layer.model_width, layer.expert_width
     outputs = hidden * (2 if layer.gate else 1)
-    matrices = (rank, model), (outputs, rank), (rank, hidden), (model, rank)
+    matrices = (rank, model), (hidden if pair else outputs, rank), (rank, hidden), (model, rank)
     array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=layer.dtype)
-    return LoRA(*(array((adapters, layer.experts, *matrix)) for matrix in matrices))
+    a1, b1, a2, b2 = (array((adapters, layer.experts, *matrix)) for matrix in matrices)
+    return LoRA((a1, a1), (b1, b1), a2, b2) if pair else LoRA(a1, b1, a2, b2)
 
 
 def _option(name: str) -> str:

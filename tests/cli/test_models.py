@@ -92,6 +92,12 @@ def test_tune_takes_a_format_and_adapters(tuned, tmp_path):
     expected = posed(layer, lora=lora, adapter_ids=jnp.zeros(8, int))
     assert tuned(tmp_path, "--lora-rank 3 --adapters 2") == expected != posed(layer)
 
+    linears = "w1", "w3", "w2"
+    model = adapters.with_linear_experts(tiny.build("mixtral"), linears)
+    adapters.save(tmp_path / "apart", model, target_modules=linears)
+    lora = jmoe.load_lora(tmp_path / "apart", 1, experts=layer.experts)
+    assert tuned(tmp_path, "--lora-rank 3 --lora-pair") == posed(layer, lora=lora)
+
 
 def test_recording_needs_no_later_shard(tmp_path):
     tiny.save(tmp_path, torch.bfloat16, "kimi_k25", max_shard_size="100kB")
