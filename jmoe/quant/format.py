@@ -142,6 +142,12 @@ def narrow(array: Array, dtype: DTypeLike) -> Array:
     return lax.optimization_barrier(jnp.clip(array, -limit, limit).astype(dtype))
 
 
+def as_bytes(array: Array) -> Array:
+    """fp8 as uint8, for slicing: XLA on a CPU widens all of an fp8 array to reach a part of it."""
+    is_fp8 = array.dtype == jnp.float8_e4m3fn
+    return lax.bitcast_convert_type(array, jnp.uint8) if is_fp8 else array
+
+
 def pack_nibbles(codes: Array) -> Array:
     """Two codes a byte along the last axis, the even one low."""
     codes = codes.astype(jnp.uint8)

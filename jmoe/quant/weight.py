@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jmoe.checks import DTYPES, LAYOUTS, check_array, check_choice, check_count, check_type, static
 from jmoe.quant import fp4, fp8
-from jmoe.quant.format import Format, Parts, Scheme, check_part
+from jmoe.quant.format import Format, Parts, Scheme, as_bytes, check_part
 from jmoe.quant.integer import Integer
 
 _FORMATS: tuple[Format, ...] = (
@@ -147,7 +147,9 @@ def _encode(w: Array, scheme: Scheme, layout: str) -> Parts:
         matrix = matrix.T if layout == "in_out" else matrix
         return FORMATS[scheme.format].encode(matrix.astype(jnp.float32), scheme)
 
-    return lax.map(encode, w)  # One expert at a time, so that float32 copies stay small.
+    # One expert at a time, so that float32 copies stay small.
+    stored = lax.map(lambda matrix: jax.tree.map(as_bytes, encode(matrix)), w)
+    return jax.tree.map(lambda a, like: a.view(like.dtype), stored, jax.eval_shape(encode, w[0]))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jmoe.quant.format import as_bytes
+
 
 class Plan(NamedTuple):
     order: Array  # [rows]: row numbers sorted by group. Rows of no group come last.
@@ -25,7 +27,8 @@ class Tile(NamedTuple):
 
     def take(self, array: Array, rows_each: int = 1) -> Array:
         """The tile's rows of `array`, each of which serves `rows_each` row numbers."""
-        return self.select(array.at[self.rows // rows_each].get(mode="clip"))
+        rows = as_bytes(array).at[self.rows // rows_each].get(mode="clip")
+        return self.select(rows).view(array.dtype)
 
     def select(self, rows: Array) -> Array:
         """Zeros in the dead rows, whatever they held."""
@@ -33,7 +36,11 @@ class Tile(NamedTuple):
 
     def pick(self, array: Array) -> Array:
         """The group's entry of `array`."""
-        return lax.dynamic_index_in_dim(array, self.entry(self.group, array), keepdims=False)
+        index = self.entry(self.group, array)
+        if array.dtype == jnp.float8_e4m3fn:
+            # Else XLA moves `as_bytes` out of the loop, where it copies the whole array.
+            array, index = lax.optimization_barrier((array, index))
+        return lax.dynamic_index_in_dim(as_bytes(array), index, keepdims=False).view(array.dtype)
 
     def entry(self, group: Array, array: Array) -> Array:
         """Where `array` has fewer entries than there are groups, each serves a run of them."""

@@ -24,6 +24,8 @@ from tests.layers import (
 )
 from tests.quantized import E4M3, VARIANTS, problem_of, require, with_variants
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # Both widths end in half a block of 128, as gpt-oss's 2880 does.
 SIZES = {"model": 192, "hidden": 320, "count": 3}
 
@@ -58,6 +60,17 @@ def check_training(case, backend):
     assert_trained(train(case, backend), case)
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("fp8_tensor", "fp8_block"), ("fp8_channel", None), ("int4", "int8"), ("mxfp4", "nvfp4")],
+)
+def test_outputs_and_gradients_with_two_formats(compiled_backend, first, second):
+    w1, _, options = LAYERS[first]
+    case = with_variants(make_case(**SIZES, **options), w1, second and LAYERS[second][1])
+    check_training(case, compiled_backend)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", LAYERS)
 def test_outputs_and_gradients(compiled_backend, name):
     check_training(layer(name), compiled_backend)
@@ -164,6 +177,6 @@ def test_the_heuristic_is_legal_for_an_odd_number_of_groups(name):
 
 def test_scratch_memory_is_far_smaller_than_the_weights():
     plain = make_case(4, model=128, hidden=128, count=128)
-    case = with_variants(plain, "int4-32", "mxfp4")
+    case = with_variants(plain, "fp8_block", "mxfp4")
     scratch = train.lower(case, "xla").compile().memory_analysis().temp_size_in_bytes
     assert scratch < plain.experts.w2.nbytes / 4
