@@ -8,7 +8,6 @@ from jax import Array
 
 from jmoe import activations
 from jmoe.activations import ActivationSpec
-from jmoe.checks import DTYPES as DTYPES
 from jmoe.checks import LAYOUTS, check_array, check_choice, check_dtype, check_same_dtype, static
 from jmoe.quant.format import Scheme
 from jmoe.quant.fp8 import blocks_are_ambiguous

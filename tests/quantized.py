@@ -27,6 +27,8 @@ VARIANTS = {
     "int8-128": {"format": "int8", "group": 128, "scale_dtype": "float16"},
     "int8-32-zeros": {"format": "int8", "group": 32, "zeros": True},
     "int4": {"format": "int4"},
+    "int4-16": {"format": "int4", "group": 16},
+    "int4-256": {"format": "int4", "group": 256},
     "int4-32": {"format": "int4", "group": 32, "scale_dtype": "bfloat16"},
     "int4-64-zeros": {"format": "int4", "group": 64, "zeros": True, "scale_dtype": "float16"},
     "int4-128-zeros": {"format": "int4", "group": 128, "zeros": True},

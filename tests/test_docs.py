@@ -10,7 +10,11 @@ import pytest
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize(("page", "name"), [("jax.md", "y"), ("training.md", "gradients")])
+@pytest.mark.parametrize(
+    ("page", "name"),
+    [("jax.md", "y"), ("training.md", "gradients"), ("quantization.md", "y"), ("lora.md", "y")],
+)
+@pytest.mark.usefixtures("quick_compiles")
 def test_examples(page, name):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.S)
     assert blocks

@@ -8,9 +8,9 @@ import shutil
 
 from jmoe import activations, device
 from jmoe.backends import BACKENDS
+from jmoe.checks import DTYPES
 from jmoe.cli.common import print_fields
 from jmoe.device import Device
-from jmoe.experts import DTYPES
 from jmoe.problem import Problem
 
 PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")

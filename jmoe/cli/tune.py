@@ -19,9 +19,10 @@ from jmoe import activations
 from jmoe.api import fused_experts, fused_moe
 from jmoe.checkpoint import read_config
 from jmoe.checkpoint.exports import Quantization
+from jmoe.checks import DTYPES, LAYOUTS
 from jmoe.cli.common import add_format, check_format, positive, whole
 from jmoe.cli.show import print_entries
-from jmoe.experts import DTYPES, GATES, LAYOUTS, Experts, weight_shape
+from jmoe.experts import GATES, Experts, weight_shape
 from jmoe.lora import LoRA
 from jmoe.routing import Router, Routing
 from jmoe.tuning import buckets, folders

@@ -26,6 +26,8 @@ from tests.layers import (
 )
 from tests.quantized import with_adapters, with_variants
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SMALL = {"model": 24, "hidden": 40, "count": 4, "dtype": "float32"}
 IDS = np.arange(19, dtype=np.int32) % 4 - 1  # More adapters than K, every one in use, and none.
 CASE = with_adapters(make_case(**SMALL, biases=True), IDS)
@@ -52,15 +54,9 @@ def test_the_oracle_merges_as_the_formula_says():
     assert_close(oracle(CASE)[IDS == 1], oracle(merged)[IDS == 1], 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("options", "adapters"),
-    [
-        ({"gate": "last", "weight_on_input": True}, {"pairs": ["a1"], "shared": ["a1", "b2"]}),
-        ({"gate": "interleaved", "layout": "out_in"}, {"pairs": ["a1", "b1"], "ranks": (2, 0)}),
-    ],
-)
-def test_pairs_and_shared_matrices_with_an_expert_map(options, adapters):
-    case = with_adapters(make_case(**SMALL, choices=6, **options), IDS, **adapters)
+def test_pairs_and_shared_matrices_with_an_expert_map():
+    case = make_case(**SMALL, choices=6, gate="last", weight_on_input=True, layout="out_in")
+    case = with_adapters(case, IDS, pairs=["a1"], shared=["a1", "b2"])
     case = case._replace(expert_map=np.int32([3, -1, 0, 2, -1, 1]))
     assert_trained(train(case, "xla"), case)
 

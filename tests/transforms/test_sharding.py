@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jmoe
 from tests.layers import assert_close, assert_forward, assert_trained, call, make_case, pull_back
 from tests.pallas.offline import h100s, lower_for_h100
+from tests.quantized import with_adapters, with_variants
 
 KINDS = [AxisType.Auto, AxisType.Explicit]
 SMALL = {"model": 24, "hidden": 40, "count": 4, "dtype": "float32"}
@@ -93,6 +94,13 @@ def test_shard_map_over_tokens_and_experts():
         out_specs=P("a"),
     )
     check_training(layer, placed(split, mesh, P("a"), **layout), case)
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_jit_splits_adapter_ids_by_token_over_quantised_experts():
+    case = with_variants(make_case(20, **SMALL), None, "int4-32")
+    case = with_adapters(case, np.arange(20, dtype=np.int32) % 4 - 1, ranks=(0, 2))
+    check_training(call, placed(case, cpu_mesh(), P(("a", "b"))), case)
 
 
 def test_shard_map_of_grouped_matmul():
