@@ -11,6 +11,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi"):
     # The CUDA plugin then loads without a driver, which compiling for an H100 relies on.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    # Tests spend far longer compiling than running.
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    )
 
 import hypothesis
 import jax
