@@ -51,9 +51,13 @@ def _warpgroup_runner() -> Callable[..., None]:
         return lowered.compile({"xla_backend_optimization_level": 0})
 
     def run(jaxpr: Any, consts: Any, *args: Any) -> None:
-        operands = jax.tree.map(np.asarray, (tuple(consts), *args))
+        # With x64 on, the grid's counters were traced in 64 bits, and the callback narrows them.
+        constants, inputs = (
+            tuple(np.asarray(x, var.aval.dtype) for x, var in zip(*pair, strict=True))
+            for pair in ((consts, jaxpr.constvars), (args, jaxpr.invars))
+        )
+        operands = constants, *inputs
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
-        # If the caller has x64 on, the interpreter's own counters come in 64 bits.
         with jax.default_device(client.devices()[0]), jax.enable_x64():
             with compiling:  # The warpgroups all run one program, so only the first compiles it.
                 compiled = program(jaxpr, types)
