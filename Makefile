@@ -1,15 +1,22 @@
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m uv pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 DEMO_EXTRAS := checkpoints$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 
-.PHONY: demo test lint
+# Or each of the tests' processes would compile JAX and torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/installed-$(DEMO_EXTRAS)
 	$(BIN)/jmoe run
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
+	$(PYTEST) -m 'not hub and not slow' $(PYTEST_ARGS)
+
+test-all: $(VENV)/installed-dev
+	$(PYTEST) $(PYTEST_ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

@@ -10,6 +10,12 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(params=["xla", pytest.param("interpret", marks=pytest.mark.slow), PALLAS])
+def any_backend(request):
+    """For cases that only `make test-all` interprets."""
+    return request.param
+
+
 @pytest.fixture(params=["xla", PALLAS])
 def compiled_backend(request):
     """For large, repeated or minor cases: the interpreter takes seconds for each call."""

@@ -59,10 +59,18 @@ def test_inference(compiled_backend, name):
     assert_forward(call(case, backend=compiled_backend), case)
 
 
-@pytest.mark.parametrize("name", MAIN)
-def test_training(backend, name):
+def check_training(backend, name):
     case = make_case(model=128, hidden=64, **{"count": 3} | MAIN[name])
     assert_trained(train(case, backend), case)
+
+
+def test_training(backend):
+    check_training(backend, "gpt_oss")
+
+
+@pytest.mark.parametrize("name", ["pair", "own_function", "no_gate"])
+def test_training_in_other_layouts(any_backend, name):
+    check_training(any_backend, name)
 
 
 @pytest.mark.parametrize("name", OTHERS)

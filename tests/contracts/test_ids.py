@@ -39,7 +39,7 @@ def test_a_repeated_id_counts_twice(compiled_backend):
 
 
 @pytest.mark.memcheck
-def test_dropped_ids_give_and_get_nothing(backend):
+def test_dropped_ids_give_and_get_nothing(any_backend):
     clean = mapped_case(np.int32)
     dropped = clean.routing.ids != 2
     case = clean._replace(
@@ -48,7 +48,7 @@ def test_dropped_ids_give_and_get_nothing(backend):
         cotangent=poisoned(clean.cotangent, slice(1, 3)),
         routing=clean.routing._replace(weights=poisoned(clean.routing.weights, dropped)),
     )
-    results = jax.device_get(train(case, backend))
+    results = jax.device_get(train(case, any_backend))
     assert_zero((results["y"][1:], results["x"][1:], results["weights"][dropped]))
     assert_zero(jax.tree.map(lambda gradient: gradient[1], results["experts"]))
     alone = clean.take(slice(1)).routed([[0]], clean.routing.weights[:1, 1:])
@@ -63,12 +63,12 @@ def test_ids_of_any_dtype_give_the_same_bits(compiled_backend, dtype):
         assert_same_bits(call(mapped_case(dtype), backend=compiled_backend), expected)
 
 
-def test_64_bit_ids_and_maps_are_not_narrowed(backend):
+def test_64_bit_ids_and_maps_are_not_narrowed(any_backend):
     case = make_case(2, count=2, **SMALL)
     wide = case.routed(np.int64([[2**32, 2**32 + 1, -(2**32)], [2, 3, 1]]))
     wide = wide._replace(expert_map=np.int64([0, 1, 2**32, 2]))
     with jax.enable_x64():
-        y = jax.device_get(call(wide, backend=backend))
+        y = jax.device_get(call(wide, backend=any_backend))
     assert_zero(y[0])
     assert_forward(y, case.routed([[-1, -1, -1], [-1, -1, 1]], wide.routing.weights))
 

@@ -29,9 +29,9 @@ def test_no_tokens(backend, tokens):
 
 
 @pytest.mark.memcheck
-def test_one_token_with_no_token_axis(backend):
+def test_one_token_with_no_token_axis(any_backend):
     case = make_case((), model=64, hidden=128, count=3)
-    assert_forward(call(case, backend=backend), case)
+    assert_forward(call(case, backend=any_backend), case)
 
 
 @pytest.mark.memcheck

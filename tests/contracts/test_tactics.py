@@ -55,8 +55,8 @@ def check_heights(backend, case, forward, backward):
     assert_trained(train(case, backend, tactics), case)
 
 
-def test_a_backward_tile_taller_than_the_forward(backend):
-    check_heights(backend, make_case(21, model=64, hidden=64, count=2), 16, 64)
+def test_a_backward_tile_taller_than_the_forward(any_backend):
+    check_heights(any_backend, make_case(21, model=64, hidden=64, count=2), 16, 64)
 
 
 def test_a_backward_tile_shorter_than_the_forward(compiled_backend):

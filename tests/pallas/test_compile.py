@@ -130,20 +130,26 @@ def real_case(model, tokens):
     return Case(x, experts, logits, jmoe.Router(model.top_k), x)
 
 
+def cell(model, function, tokens, quick):
+    name = f"{model.name}-{model.format}-{function.__name__}-{tokens}"
+    return pytest.param(model, function, tokens, id=name, marks=() if quick else pytest.mark.slow)
+
+
+# The quick cells take in every model and every token count.
 CELLS = [
-    *itertools.product(STANDARD, [call], TOKENS),
-    *itertools.product(STANDARD, [train], [8192]),
-    (STANDARD[1]._replace(format="fp8_block"), call, 8192),
-    (STANDARD[1]._replace(format="int4"), call, 1024),
-    (STANDARD[3]._replace(format="nvfp4"), train, 16),
+    *(
+        cell(model, call, tokens, quick=tokens == TOKENS[i % len(TOKENS)])
+        for (i, model), tokens in itertools.product(enumerate(STANDARD), TOKENS)
+    ),
+    *(cell(model, train, 8192, quick=model.name == "qwen3") for model in STANDARD),
+    cell(STANDARD[1]._replace(format="fp8_block"), call, 1024, quick=True),
+    cell(STANDARD[3]._replace(format="mxfp4"), call, 16, quick=True),
+    cell(STANDARD[1]._replace(format="int4"), call, 1024, quick=False),
+    cell(STANDARD[1]._replace(format="nvfp4"), train, 8192, quick=False),
 ]
 
 
-@pytest.mark.parametrize(
-    ("model", "function", "tokens"),
-    CELLS,
-    ids=[f"{m.name}-{m.format}-{function.__name__}-{tokens}" for m, function, tokens in CELLS],
-)
+@pytest.mark.parametrize(("model", "function", "tokens"), CELLS)
 def test_the_benchmarks_kernels_spill_no_registers(model, function, tokens, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     lower_for_h100(function, real_case(model, tokens)).compile()

@@ -133,6 +133,7 @@ def test_in_the_interpreter(variant, tile, transposed, widths):
     check_gemm(variant, tile, transposed, [5], widths, interpret=True)
 
 
+UNALIGNED = "mxfp4", "int4-64-zeros", "fp8_block"  # Each overhangs its rows in its own way.
 SCHEDULES = {
     "decoding": Tile(16, 64, depth=256, consumers=4),
     "shared": Tile(64, 128, depth=128, consumers=2, cluster=2),
@@ -145,7 +146,7 @@ SCHEDULES = {
 @pytest.mark.parametrize(
     ("variant", "schedule"),
     [
-        pytest.param(variant, schedule, marks=[pytest.mark.memcheck] * (variant == "mxfp4"))
+        pytest.param(variant, schedule, marks=[pytest.mark.memcheck] * (variant in UNALIGNED))
         for variant, schedule in zip(VARIANTS, [*SCHEDULES] * 6, strict=False)
     ],
 )

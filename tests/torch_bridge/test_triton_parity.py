@@ -139,8 +139,11 @@ def assert_parity(case, **outputs):
         assert np.linalg.norm(out - outputs["triton"]) < bound, f"{name} differs from Triton"
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_interpreted(case):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "wild ids")) for name in CASES]
+)
+def test_interpreted(name):
+    case = CASES[name]
     pallas = run_jax(jmoe, case, backend="interpret")
     assert_parity(case, triton=run_torch(triton_ref, case), pallas=pallas)
 
