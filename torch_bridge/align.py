@@ -44,7 +44,8 @@ def _in_xla(call: SimpleNamespace, id_map: Array | None, labels: Array | None) -
         ids = clip_to_int32(ids, -1, experts)
         return jnp.where(ids < 0, experts, ids)
 
-    live_pairs = call.live_tokens[0] * call.ids.shape[1]
+    tokens = len(call.ids) if call.live_tokens is None else call.live_tokens[0]
+    live_pairs = tokens * call.ids.shape[1]
     ids = checked(call.ids.reshape(-1))
     if id_map is not None:
         ids = checked(id_map).at[ids].get(mode="fill", fill_value=experts)
