@@ -13,7 +13,7 @@ demo: $(VENV)/installed-$(DEMO_EXTRAS)
 	$(BIN)/jmoe run
 
 test: $(VENV)/installed-dev
-	$(PYTEST) -m 'not hub and not slow' $(PYTEST_ARGS)
+	$(PYTEST) -m 'not hub and (gpu or not slow)' $(PYTEST_ARGS)
 
 test-all: $(VENV)/installed-dev
 	$(PYTEST) $(PYTEST_ARGS)

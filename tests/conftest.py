@@ -53,13 +53,3 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
         pytest.fail(f"this machine has a Hopper GPU, but JAX is using {jax.devices()[0]}")
-
-
-@pytest.fixture
-def quick_compiles():
-    """For tiny layers on a CPU, where optimising the machine code takes longer than running it."""
-    name = "jax_disable_most_optimizations"
-    before = jax.config.read(name)
-    jax.config.update(name, before or not has_hopper())
-    yield
-    jax.config.update(name, before)

@@ -12,9 +12,14 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 @pytest.mark.parametrize(
     ("page", "name"),
-    [("jax.md", "y"), ("training.md", "gradients"), ("quantization.md", "y"), ("lora.md", "y")],
+    [
+        ("../README.md", "y"),
+        ("jax.md", "y"),
+        ("training.md", "gradients"),
+        ("quantization.md", "y"),
+        ("lora.md", "y"),
+    ],
 )
-@pytest.mark.usefixtures("quick_compiles")
 def test_examples(page, name):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.S)
     assert blocks

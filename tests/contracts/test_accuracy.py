@@ -73,6 +73,7 @@ def test_training_in_other_layouts(any_backend, name):
     check_training(any_backend, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHERS)
 def test_training_on_many_tiles(compiled_backend, name):
     case = make_case((3, 233), model=320, hidden=192, **OTHERS[name])

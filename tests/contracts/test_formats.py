@@ -24,8 +24,6 @@ from tests.layers import (
 )
 from tests.quantized import E4M3, VARIANTS, problem_of, require, with_variants
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 # Both widths end in half a block of 128, as gpt-oss's 2880 does.
 SIZES = {"model": 192, "hidden": 320, "count": 3}
 

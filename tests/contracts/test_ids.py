@@ -100,14 +100,14 @@ def test_the_shards_of_a_llama4_layer_sum_to_the_whole(compiled_backend):
     assert_close(total, oracle(case), 1e-2)
 
 
-def test_masked_tokens_and_absent_experts_in_one_call(backend):
+def test_masked_tokens_and_absent_experts_in_one_call(any_backend):
     mask = np.arange(11) % 3 != 0
     clean = make_case(11, count=2, choices=4, **SMALL)
     clean = clean._replace(mask=mask, expert_map=np.int32([1, -1, -1, 0]))
     case = clean._replace(
         **{name: poisoned(getattr(clean, name), ~mask) for name in ("x", "logits", "cotangent")}
     )
-    results = jax.device_get(train(case, backend))
+    results = jax.device_get(train(case, any_backend))
     assert_zero([results[name][~mask] for name in ("y", "x", "logits")])
     assert_trained(results, clean)
 

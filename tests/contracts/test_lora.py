@@ -26,8 +26,6 @@ from tests.layers import (
 )
 from tests.quantized import with_adapters, with_variants
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 SMALL = {"model": 24, "hidden": 40, "count": 4, "dtype": "float32"}
 IDS = np.arange(19, dtype=np.int32) % 4 - 1  # More adapters than K, every one in use, and none.
 CASE = with_adapters(make_case(**SMALL, biases=True), IDS)
@@ -54,6 +52,7 @@ def test_the_oracle_merges_as_the_formula_says():
     assert_close(oracle(CASE)[IDS == 1], oracle(merged)[IDS == 1], 1e-5)
 
 
+@pytest.mark.slow
 def test_pairs_and_shared_matrices_with_an_expert_map():
     case = make_case(**SMALL, choices=6, gate="last", weight_on_input=True, layout="out_in")
     case = with_adapters(case, IDS, pairs=["a1"], shared=["a1", "b2"])

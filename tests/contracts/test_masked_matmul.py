@@ -15,8 +15,6 @@ from jmoe import api
 from tests.layers import TOLERANCE, assert_close, assert_zero, normal
 from tests.quantized import E4M3, VARIANTS, random_weight, require
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 GROUPS, ROWS, INPUTS, OUTPUTS = 4, 21, 192, 64
 COUNTS = np.int32([21, 0, 5, 13])
 

@@ -62,10 +62,10 @@ def test_rows_past_the_last_group_give_and_get_zero(backend):
     assert_zero((y[8:], d_lhs[8:]))
 
 
-def test_torchs_layout_with_empty_groups(backend):
+def test_torchs_layout_with_empty_groups(any_backend):
     lhs, rhs, cotangent = operands(77, 5, 128, 64, "float16")
     rhs = poisoned(rhs, [0, 2, 4])
-    _, _, d_rhs = check(backend, lhs, rhs, cotangent, np.int32([0, 70, 0, 7, 0]), "out_in")
+    _, _, d_rhs = check(any_backend, lhs, rhs, cotangent, np.int32([0, 70, 0, 7, 0]), "out_in")
     assert_zero(d_rhs[[0, 2, 4]])
 
 

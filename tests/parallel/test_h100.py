@@ -53,6 +53,7 @@ def gibibytes(executable):
     return [getattr(memory, f"{kind}_size_in_bytes") / 2**30 for kind in kinds]
 
 
+@pytest.mark.slow
 def test_deepseek_v3_moves_no_weights_and_takes_the_stated_memory():
     tokens = 4096
     executable = deepseek_v3("Forward and backward", 8, tokens)

@@ -93,6 +93,7 @@ def test_a_token_reaches_each_of_its_devices_once(emulated, owners):
     assert back[:, 0].tolist() == (tokens * (10 ** np.arange(DEVICES) @ goes)).tolist()
 
 
+@pytest.mark.slow
 def test_training_on_three_axes_with_adapters_reads_no_row_that_was_not_received(emulated):
     mesh, case = mesh_of(data=2, expert=2, model=2), routed_case(biases=True, gate="last")
     case = with_adapters(case, np.arange(24, dtype=np.int8) % 5 - 1, shared=["a1"])

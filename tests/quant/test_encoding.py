@@ -12,8 +12,6 @@ from jmoe.quant import fp8
 from tests.layers import assert_close, assert_same_bits, assert_zero, make_case, normal, on_cpu
 from tests.quantized import E4M3, FORMATS
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 # A little above the relative error of each format's steps on normal values.
 ERRORS = dict.fromkeys(FORMATS[:3], 0.03) | {
     "int8": 0.008,

@@ -161,6 +161,7 @@ def test_triton_activations(activation):
     assert_parity(case, triton=run_torch(triton_ref, case))
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.builds(

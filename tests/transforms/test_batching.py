@@ -36,6 +36,7 @@ def token_by_token(case, backend):
     return jax.vmap(jax.vmap(jax.jit(one)), in_axes=1, out_axes=1)(case.x, case.logits, case.mask)
 
 
+@pytest.mark.slow
 def test_nested_maps_over_tokens(backend):
     case = make_case((3, 7))._replace(mask=np.arange(21).reshape(3, 7) % 5 > 0)
     layer = functools.partial(token_by_token, backend=backend)

@@ -96,7 +96,6 @@ def test_shard_map_over_tokens_and_experts():
     check_training(layer, placed(split, mesh, P("a"), **layout), case)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_jit_splits_adapter_ids_by_token_over_quantised_experts():
     case = with_variants(make_case(20, **SMALL), None, "int4-32")
     case = with_adapters(case, np.arange(20, dtype=np.int32) % 4 - 1, ranks=(0, 2))

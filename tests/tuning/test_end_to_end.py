@@ -45,6 +45,7 @@ def two_candidates(monkeypatch):
     monkeypatch.setattr(XlaBackend, "candidates", lambda *args: every(*args)[:2])
 
 
+@pytest.mark.slow
 def test_a_saved_table_serves_every_count_in_a_new_process(two_candidates, tmp_path):
     case, layer = make_case(384, **SIZES), jax.jit(lambda case: call(case, backend="xla"))
     table = jmoe.tune(layer, jax.eval_shape(lambda: case), max_tokens=1024)

@@ -110,7 +110,6 @@ MASKED = {"op": "masked", "gate": None, "activation": None, "top_k": 8, "layout"
         },
     ],
 )
-@pytest.mark.usefixtures("quick_compiles")
 def test_quantised_scratch_is_the_problem_asked_for_and_gives_results_near_1(changes):
     problem = dataclasses.replace(PROBLEM, tokens=8, **changes)
     backend, case = BACKENDS["xla"], scratch(problem, 8)[0][0]
