@@ -65,7 +65,7 @@ class Rows:
         sources = [source for _, source in located(slab_places(tile.rows))]
         firsts = range(0, 0 if self.scales is None else tile.rows, THREADS)
         scaled = located([intrinsics.thread_index() + first for first in firsts])
-        # Otherwise a dead row keeps stale bits. They reach only its own results, which go unstored.
+        # Columns past the end must be zeros. A dead row's stale bits reach only its own results.
         overhangs = self.array.shape[1] % stages[0].shape[2] > 0
 
         def gather(slot: Array, col: Array) -> None:

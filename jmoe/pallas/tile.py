@@ -77,21 +77,21 @@ class Tile:
         consumers, unit, pitch = self.staging_shape
         buffers = 2 * consumers * unit * pitch, 4 * (groups + 1), 4 * (groups + 1), _ALIGNMENT
         free = SHARED_BYTES - sum(pl.cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in buffers)
-        rows, weights = (
-            self.rows * 2 * self.depth,
-            self.span * self.depth * weight_bits(scheme) // 8,
-        )
         if scheme is not None:
             free -= 3 * _ALIGNMENT  # For up to three buffers of scales and zero points.
-            height, breadth = (self.depth, self.span) if transposed else (self.span, self.depth)
-            entries = max(breadth // (scheme.group or breadth), 1)
-            # Staging a run takes up to a word more than its entries, and a global scale takes one.
-            weights += height * (
-                entries * (jnp.dtype(scheme.scale_dtype).itemsize + scheme.zeros) + 8
-            )
-            if scheme.fp8 and not transposed:
-                rows = self.rows * (FP8_DEPTH + 4)
-        return min(free // (rows + weights), _MOST_STAGES)
+        return min(free // self._stage_bytes(scheme, transposed), _MOST_STAGES)
+
+    def _stage_bytes(self, scheme: Scheme | None, transposed: bool) -> int:
+        row, weights = 2 * self.depth, self.span * self.depth * weight_bits(scheme) // 8
+        if scheme is None:
+            return self.rows * row + weights
+        if scheme.fp8 and not transposed:
+            row = FP8_DEPTH + 4
+        height, breadth = (self.depth, self.span) if transposed else (self.span, self.depth)
+        entries = max(breadth // (scheme.group or breadth), 1)
+        entry = jnp.dtype(scheme.scale_dtype).itemsize + scheme.zeros
+        # Staging a run takes up to a word more than its entries, and a global scale takes one.
+        return self.rows * row + weights + height * (entries * entry + 8)
 
 
 def weight_bits(scheme: Scheme | None) -> int:

@@ -28,7 +28,7 @@ _BATCH = 8  # Pieces that a thread keeps in flight.
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Live:
-    """Which rows are in use: the live ones' among `tokens`, or those of `groups` with a stride."""
+    """Which rows are in use: those of the live tokens, or of `groups` with a stride."""
 
     tokens: int = static()
     live_tokens: Array | None = None
