@@ -59,6 +59,7 @@ def check_matmul(backend, sizes, rows, tiles, layout):
     assert_close(both(lhs, rhs), expected, 1e-2)
 
 
+@pytest.mark.slow
 def test_a_cluster_taking_turns_in_the_interpreter():
     tiles = Tile(64, 64, consumers=2, turns=True, cluster=2), WIDE
     check_matmul("interpret", [100, 0, 3], 110, tiles, "out_in")
