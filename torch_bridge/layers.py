@@ -25,8 +25,6 @@ def prepare(layout: str, rows: Tensor, *weights: Tensor) -> tuple[str, Tensor, l
     """Casts as autocast would for a matmul, and reads transposed weights where they lie."""
     if not weights[0].is_contiguous() and all(map(_is_transposed, weights)):
         layout, weights = _OTHER_LAYOUT[layout], tuple(weight.mT for weight in weights)
-    if not torch.is_autocast_enabled("cuda" if rows.is_cuda else "cpu"):
-        return layout, rows, list(weights)
     rows, *cast = autocast(rows, *weights)
     return layout, rows, cast
 

@@ -9,7 +9,7 @@ from jax import Array
 from jmoe import device
 from jmoe.device import Device
 from jmoe.operands import Gradients, LayerOperands, MaskedOperands, Operands, RouteOperands, Saved
-from jmoe.pallas import backward, elementwise, forward, heuristic, masked, route
+from jmoe.pallas import backward, elementwise, forward, heuristic, route
 from jmoe.pallas import tactic as tactics
 from jmoe.pallas.gradient_epilogue import with_gradient
 from jmoe.pallas.intrinsics import SPAN
@@ -73,7 +73,7 @@ class PallasBackend:
         if isinstance(operands, LayerOperands):
             return forward.layer(operands, problem, tactic, target, keep)
         if isinstance(operands, MaskedOperands):
-            return masked.forward(operands, tactic, target), None
+            return forward.masked_matmul(operands, tactic, target), None
         return forward.matmul(operands, tactic, target), None
 
     def backward(
@@ -89,8 +89,6 @@ class PallasBackend:
         if isinstance(operands, LayerOperands):
             assert saved is not None
             return backward.layer(operands, saved, cotangent, problem, tactic, target, wanted)
-        if isinstance(operands, MaskedOperands):
-            return masked.backward(operands, cotangent, tactic, target, wanted)
         return backward.matmul(operands, cotangent, tactic, target, wanted)
 
 

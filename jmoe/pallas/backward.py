@@ -7,11 +7,11 @@ from typing import cast
 from jax import Array
 
 from jmoe.experts import w1_arrays
-from jmoe.operands import Gradients, LayerOperands, MatmulOperands, Saved
+from jmoe.operands import Gradients, LayerOperands, MaskedOperands, MatmulOperands, Saved
 from jmoe.pallas.bias_gradient import bias_gradient
 from jmoe.pallas.combine import Terms, combine
-from jmoe.pallas.epilogue import Store, StoreAndZeroTail
-from jmoe.pallas.forward import gating_of, groups_of
+from jmoe.pallas.epilogue import Store, StoreAndZeroPadding, StoreAndZeroTail
+from jmoe.pallas.forward import flat_rows, gating_of, groups_of
 from jmoe.pallas.gemm import Inputs, gemm
 from jmoe.pallas.gradient_epilogue import Derived, Differentiate
 from jmoe.pallas.launch import Target
@@ -41,20 +41,23 @@ def layer(
 
 
 def matmul(
-    operands: MatmulOperands,
+    operands: MatmulOperands | MaskedOperands,
     cotangent: Array,
     tactic: MatmulGradientTactic,
     target: Target,
     wanted: frozenset[str],
 ) -> Gradients:
     groups, layout, gradients = groups_of(operands), operands.layout, {}
+    rows = Rows(flat_rows(cotangent))
     if "lhs" in wanted:
-        weights = transposed_weights([operands.rhs], layout)
-        store = StoreAndZeroTail(live_rows=operands.live_tokens)
-        inputs = Inputs(Rows(cotangent), weights, groups, store)
-        gradients["lhs"] = gemm(inputs, tactic.lhs, cotangent.dtype, target, "lhs_gradient")
+        store: Store = StoreAndZeroTail(live_rows=groups.live_rows)
+        if groups.stride:
+            store = StoreAndZeroPadding(groups)
+        inputs = Inputs(rows, transposed_weights([operands.rhs], layout), groups, store)
+        d_lhs = gemm(inputs, tactic.lhs, cotangent.dtype, target, "lhs_gradient")
+        gradients["lhs"] = d_lhs.reshape(operands.lhs.shape)
     if "rhs" in wanted:
-        factors = Factor.of(Rows(operands.lhs)), Factor.of(Rows(cotangent))
+        factors = Factor.of(Rows(flat_rows(operands.lhs))), Factor.of(rows)
         gradients["rhs"] = weight_gradient(*factors, groups, layout, tactic.rhs, target)
     return gradients
 

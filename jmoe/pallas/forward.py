@@ -5,7 +5,7 @@ import dataclasses
 from jax import Array
 
 from jmoe.experts import w1_arrays
-from jmoe.operands import LayerOperands, MatmulOperands, Saved
+from jmoe.operands import LayerOperands, MaskedOperands, MatmulOperands, Saved
 from jmoe.pallas.affine import Affine
 from jmoe.pallas.combine import Terms, combine
 from jmoe.pallas.cost import streams
@@ -15,6 +15,7 @@ from jmoe.pallas.launch import Target
 from jmoe.pallas.plan import Plan, route_and_sort, sort_by_expert
 from jmoe.pallas.projection import forward_weights
 from jmoe.pallas.quant.activations import Live, rows_for
+from jmoe.pallas.quant.table import Table
 from jmoe.pallas.rows import Rows, RowWeights
 from jmoe.pallas.schedule import Groups
 from jmoe.pallas.tactic import LayerTactic, MatmulTactic
@@ -59,12 +60,30 @@ def matmul(operands: MatmulOperands, tactic: MatmulTactic, target: Target) -> Ar
     return gemm(inputs, tactic.tile, operands.lhs.dtype, target, "matmul")
 
 
+def masked_matmul(operands: MaskedOperands, tactic: MatmulTactic, target: Target) -> Array:
+    groups, lhs = groups_of(operands), flat_rows(operands.lhs)
+    if scheme := operands.lhs_scheme:
+        assert operands.lhs_scales is not None
+        rows = Rows(lhs, scales=Table.by_row(flat_rows(operands.lhs_scales), scheme.group))
+    else:
+        rows = rows_for([operands.rhs], Rows(lhs), Live(len(lhs), groups=groups), target)
+    inputs = Inputs(rows, forward_weights([operands.rhs], operands.layout), groups, Store())
+    result = gemm(inputs, tactic.tile, operands.dtype, target, "masked_matmul")
+    return result.reshape(*operands.lhs.shape[:2], -1)
+
+
+def flat_rows(array: Array) -> Array:
+    return array.reshape(-1, array.shape[-1])
+
+
 def gating_of(problem: Problem) -> Gating:
     assert problem.activation is not None
     return Gating(problem.activation, problem.gate, problem.hidden)
 
 
-def groups_of(operands: MatmulOperands) -> Groups:
+def groups_of(operands: MatmulOperands | MaskedOperands) -> Groups:
+    if isinstance(operands, MaskedOperands):
+        return Groups(operands.counts, stride=operands.lhs.shape[1])
     return Groups(operands.groups, operands.live_tokens, operands.cumulative)
 
 

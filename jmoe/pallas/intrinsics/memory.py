@@ -29,9 +29,9 @@ from jmoe.pallas.intrinsics.primitive import (
     with_twin,
 )
 from jmoe.pallas.intrinsics.threads import column
+from jmoe.quant import fp8
 
 _INT32 = jnp.iinfo(jnp.int32)
-_E4M3 = jnp.float8_e4m3fn
 _WIDEST = 16  # Bytes that one instruction moves.
 
 
@@ -92,8 +92,8 @@ def load(ref: Ref, *index: Any, where: Any = True, width: int | None = None) -> 
 def _store_twin(ref: Ref, *index: Any, value: Any, where: Any = True, run: int = 1) -> None:
     values = value if jnp.ndim(value) else column(value)
     places = positions(ref, index, values.shape[1], where)
-    if ref.dtype == _E4M3:
-        values = jnp.clip(values, -448, 448)
+    if ref.dtype == fp8.E4M3:
+        values = jnp.clip(values, -fp8.LARGEST, fp8.LARGEST)
     active = column(where)[::run, 0]
     leaders = run * jnp.argsort(~active)
 
@@ -191,7 +191,7 @@ def registers(first: int, count: int) -> str:
 
 def _widen(words: Sequence[ir.Value], dtype: Any, width: int | None) -> ir.Value:
     """Loaded bits as float32 or int32."""
-    if dtype == _E4M3:
+    if dtype == fp8.E4M3:
         return _widen([widen_e4m3(words[0])], jnp.dtype(jnp.float16), width)
     bits = 8 * dtype.itemsize
     raw = vector_of(words) if len(words) > 1 else words[0]
@@ -214,7 +214,7 @@ def _widen(words: Sequence[ir.Value], dtype: Any, width: int | None) -> ir.Value
 
 def _narrow(value: ir.Value, dtype: Any) -> tuple[list[ir.Value], int]:
     """A float32 or int32 value as `dtype`: its 32-bit words, and its size in bytes."""
-    if dtype == _E4M3:
+    if dtype == fp8.E4M3:
         text = (
             "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;"
             " cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"

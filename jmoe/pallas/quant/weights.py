@@ -37,7 +37,7 @@ def _codec(scheme: Scheme) -> Codec:
 
 
 class Stored(NamedTuple):
-    """A weight's arrays, or the stages that they pass through."""
+    """A weight's arrays, as a kernel takes them."""
 
     values: Array  # [E, out, bytes]
     tables: tuple[Table, ...]
