@@ -37,7 +37,9 @@ def layer(
     wanted: frozenset[str],
 ) -> Gradients:
     stages = _Layer(operands, saved, cotangent, problem, tactic, target, wanted)
-    return {name: getattr(stages, name)() for name in sorted(wanted)}
+    # The largest results come last, so that their memory can serve as scratch until then.
+    order = sorted(wanted, key=lambda name: (name == "w1", name == "w2", name))
+    return {name: getattr(stages, name)() for name in order}
 
 
 def matmul(
