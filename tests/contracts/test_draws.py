@@ -1,0 +1,76 @@
+"""Every feature crossed with every other, against the oracle, on poisoned memory."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from tests.contracts import draws
+from tests.layers import assert_forward, assert_trained, call, poisoned, pull_back
+from tests.quantized import problem_of, require
+
+# Each is compiled once and run on a batch for each of `draws.SKEWS`. Every third has gradients.
+CONFIGURATIONS = 120
+POISON = np.uint16(0x7FFF)  # Repeated, it is NaN in every float type, and an index far too large.
+
+
+def on_poisoned_memory(compiled, case):
+    """Fills and frees blocks of the sizes that the call takes next, for the allocator to reuse."""
+    case = jax.block_until_ready(jax.device_put(case))
+    sizes = [out.size * out.dtype.itemsize for out in jax.tree.leaves(compiled.out_info)]
+    sizes.append(compiled.memory_analysis().temp_size_in_bytes)
+    blocks = jax.device_put([np.full(size // 2 + 1, POISON) for size in sizes * 3])
+    for block in jax.block_until_ready(blocks):
+        block.delete()
+    return jax.device_get(compiled(case))
+
+
+def check_configuration(backend, seed):
+    rng = np.random.default_rng(seed)
+    dtypes = ["bfloat16", "float16"] + ["float32"] * (backend == "xla")
+    configuration = draws.draw_configuration(rng, seed % 3 == 0, dtypes)
+    weights = draws.draw_weights(rng, configuration)
+    batches = [draws.draw_batch(rng, configuration, weights, skew) for skew in draws.SKEWS]
+
+    directions = ["forward", "backward"] if configuration.gradients else ["forward"]
+    require(backend, problem_of(batches[0], direction=directions[-1]))
+    tactics = tuple(draws.draw_tactic(rng, backend, batches[0], each) for each in directions)
+    print(configuration, *tactics, sep="\n")
+    run = functools.partial(call, backend=backend, tactic=(*tactics, None)[:2])
+    check = assert_forward
+    if configuration.gradients:
+        run, check = functools.partial(pull_back, run), assert_trained
+    compiled = jax.jit(run).lower(batches[0]).compile()
+
+    # This leaves NaN in shared memory too.
+    spoiled = batches[0]._replace(x=poisoned(batches[0].x, ...))
+    for batch in batches:
+        jax.block_until_ready(compiled(spoiled))
+        check(on_poisoned_memory(compiled, draws.with_unused_poisoned(batch)), batch)
+
+
+def seeds(count, mark, marked):
+    return [pytest.param(seed, marks=[mark] * (seed in marked)) for seed in range(count)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", seeds(CONFIGURATIONS, pytest.mark.memcheck, range(8)))
+def test_the_kernels(seed):
+    check_configuration("pallas", seed)
+
+
+@pytest.mark.parametrize("seed", seeds(24, pytest.mark.slow, range(4, 24)))
+def test_the_xla_backend(seed):
+    check_configuration("xla", seed)
+
+
+@pytest.mark.gpu
+def test_the_poison_reaches_scratch_memory_and_results():
+    def unwritten(x):
+        scratch = jax.lax.optimization_barrier(jax.lax.empty((300, 512), x.dtype))
+        return scratch[::100, ::100] + x, jax.lax.empty((40, 64), x.dtype)
+
+    x = np.ones((), "bfloat16")
+    for array in on_poisoned_memory(jax.jit(unwritten).lower(x).compile(), x):
+        assert np.isnan(array).all()
