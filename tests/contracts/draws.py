@@ -1,6 +1,6 @@
 """Seeded draws that cross every feature of the layer with every other.
 
-A configuration is all that is compiled in. A batch is what may change between its calls: the tokens,
+A configuration is all that is compiled in. A batch is what may change between calls: the tokens,
 their skew and ids, the expert map and the adapter ids.
 """
 
