@@ -5,6 +5,7 @@ The table goes to stdout and progress to stderr. docs/benchmark.md describes the
 
 import argparse
 import importlib.util
+import itertools
 import json
 import logging
 import os
@@ -13,15 +14,29 @@ import tarfile
 import tempfile
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from multiprocessing import forkserver
 from pathlib import Path
 
 from bench import pack, report, runner
-from bench.models import FORMATS, NAMES, SKEWS, TOKENS, find_models
+from bench.models import (
+    ADAPTERS,
+    FORMATS,
+    LORA_MODELS,
+    LORA_RANK,
+    LORA_TOKENS,
+    NAMES,
+    SKEWS,
+    TOKENS,
+    Task,
+    find_models,
+)
 from bench.sides import SIDES
 from bench.worker import CONTEXT, WorkerError
 
 log = logging.getLogger("bench")
-PEERS = [name for name in SIDES if name != "jmoe"]
+PEERS = [name for name in SIDES if name not in ("jmoe", "no_lora")]
+AND = "--and"
+CELL_OPTIONS = ("models", "format", "tokens", "routing", "peers", "train", "lora")
 
 
 def listed[T](parse: Callable[[str], T]) -> Callable[[str], list[T]]:
@@ -53,41 +68,57 @@ def positive(text: str) -> int:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    add = parser.add_argument
+    group = parser.add_argument_group("the cells", f"{AND} starts another set of these options")
+    add = group.add_argument
     add(
         "--models",
         type=listed(find_models),
-        default="standard",
-        help=f"any of {', '.join(NAMES)}, or sizes as ExKxDxF (default: standard)",
+        help=f"any of {', '.join(NAMES)}, or sizes as ExKxDxF or, for one of N GPUs' share, "
+        f"ExKxDxF/N (default: standard; with --lora, {', '.join(LORA_MODELS)})",
     )
     add(
         "--format",
         type=listed(partial(one_of, FORMATS)),
-        default="bf16",
         help=f"the weights': any of {', '.join(FORMATS)} (default: bf16)",
     )
-    add("--tokens", type=listed(positive), help=f"default: {TOKENS}, or the last with --train")
+    add(
+        "--tokens",
+        type=listed(positive),
+        help=f"default: {TOKENS}; with --train, the last; with --lora, {LORA_TOKENS}",
+    )
     add(
         "--routing",
         type=listed(partial(one_of, SKEWS)),
-        default="uniform",
         help=f"any of {', '.join(SKEWS)} (default: uniform)",
     )
     add(
         "--peers",
         type=listed(partial(one_of, [*PEERS, "none"])),
-        help=f"any of {', '.join(PEERS)}, or none (default: vllm; with --train, the others)",
+        help=f"any of {', '.join(PEERS)}, or none (default: vllm; with --train, grouped_mm, sonic)",
     )
-    add("--pack", type=Path, action="append", default=[], help="an archive from bench.pack")
     add("--train", action="store_true", help="time forward plus backward")
+    add("--lora", action="store_true", help=f"add {ADAPTERS} adapters of rank {LORA_RANK}")
+    add = parser.add_argument_group("the run").add_argument
+    add("--pack", type=Path, action="append", default=[], help="an archive from bench.pack")
     add("--no-tune", action="store_true", help="do not tune jmoe first")
     add("--table", type=Path, help="tactics for jmoe; tuning adds those that it lacks")
     add("--profile", action="store_true", help="list each side's kernels with their times")
-    add("--json", type=Path, help="write the results here after every cell")
+    add("--json", type=Path, help="write the results here as they come")
     cores = min(16, len(os.sched_getaffinity(0)))
-    add("--jobs", type=positive, default=cores, help="cells that compile at once")
+    add("--jobs", type=positive, default=cores, help="processes that compile and capture at once")
     add("--timeout", type=positive, default=300, help="seconds before a step counts as hung")
     return parser
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> list[argparse.Namespace]:
+    """A namespace for each set of cells. The last has all of the run's own options."""
+    sets = [argparse.Namespace()]
+    for index, word in enumerate([AND, *argv]):
+        if word == AND:
+            kept = {name: v for name, v in vars(sets[-1]).items() if name not in CELL_OPTIONS}
+            words = itertools.takewhile(AND.__ne__, argv[index:])
+            sets.append(parser.parse_args(list(words), argparse.Namespace(**kept)))
+    return sets[1:]
 
 
 def choose_sides(peers: Sequence[str] | None, *, train: bool) -> list[str]:
@@ -110,6 +141,34 @@ def choose_sides(peers: Sequence[str] | None, *, train: bool) -> list[str]:
     return sides
 
 
+def choose_tasks(args: argparse.Namespace) -> list[Task]:
+    formats, adapters = args.format or ["bf16"], ADAPTERS * args.lora
+    sets = args.models or map(find_models, LORA_MODELS if args.lora else ["standard"])
+    models = dict.fromkeys(model for named in sets for model in named)
+    if args.train and (formats != ["bf16"] or args.lora):
+        raise ValueError("--train times bf16 weights only: leave out --format and --lora")
+    if formats != ["bf16"] and (odd := [m for m in models if (m.width | m.expert_width) % 64]):
+        raise ValueError(f"with --format, D and F must be multiples of 64, unlike {odd[0].name}'s")
+    if args.lora and (shares := [model for model in models if model.shards > 1]):
+        raise ValueError(f"--lora takes whole models, and {shares[0].name} is one GPU's share")
+    counts = args.tokens or (LORA_TOKENS if args.lora else TOKENS[-1:] if args.train else TOKENS)
+    return [
+        Task(model._replace(format=format, adapters=adapters), tokens, args.train)
+        for format, model, tokens in itertools.product(formats, models, counts)
+    ]
+
+
+def choose_cells(sets: Sequence[argparse.Namespace]) -> dict[Task, dict[str, list[str]]]:
+    """A cell that several sets name is raced once, by all of their sides that can run it."""
+    cells: dict[Task, dict[str, list[str]]] = {}
+    for args in sets:
+        sides = choose_sides(args.peers, train=args.train) + ["no_lora"] * args.lora
+        for task, routing in itertools.product(choose_tasks(args), args.routing or ["uniform"]):
+            entered = cells.setdefault(task, {}).setdefault(routing, [])
+            entered += [s for s in sides if s not in entered and SIDES[s].runs(task.model)]
+    return cells
+
+
 def write_json(path: Path | None, results: runner.Record) -> None:
     if path is not None:
         partial_file = path.with_name(f"{path.name}.partial")
@@ -117,35 +176,25 @@ def write_json(path: Path | None, results: runner.Record) -> None:
         partial_file.replace(path)
 
 
-def benchmark(args: argparse.Namespace, scratch: Path) -> runner.Record:
+def benchmark(sets: Sequence[argparse.Namespace], scratch: Path) -> runner.Record:
+    args = sets[-1]
     for path in filter(None, (args.json, args.table)):
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"expected a file in an existing folder, got {path}")
     if args.no_tune and args.table and not args.table.exists():
         raise ValueError(f"{args.table} does not exist: leave out --no-tune to create it")
-    if args.train and args.format != ["bf16"]:
-        raise ValueError("--train times bf16 weights only: leave out --format")
-    models = dict.fromkeys(model for named in args.models for model in named)
-    if args.format != ["bf16"] and (odd := [m for m in models if (m.width | m.expert_width) % 64]):
-        raise ValueError(f"with --format, D and F must be multiples of 64, unlike {odd[0].name}'s")
-    for archive in args.pack:
-        pack.activate(archive, scratch)
-    sides = choose_sides(args.peers, train=args.train)
     if not all(map(importlib.util.find_spec, ("torch", "triton"))):
         raise ValueError("the benchmark needs torch and Triton: pip install '.[bench]'")
-    import torch
-
-    if not torch.cuda.is_available():
-        raise ValueError("the benchmark needs a CUDA GPU, and torch finds none")
+    for each in sets:
+        choose_tasks(each)  # To refuse bad options before the wait.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    CONTEXT.set_forkserver_preload(["bench.session", "torch._dynamo"])
+    CONTEXT.set_forkserver_preload(["bench.session", "torch_bridge.runtime", "torch._dynamo"])
+    forkserver.ensure_running()  # It imports those while the packs are opened.
+    for archive in args.pack:
+        pack.activate(archive, scratch)
     settings = runner.Settings(
-        models=[model._replace(format=format) for format in args.format for model in models],
-        tokens=args.tokens or (TOKENS[-1:] if args.train else TOKENS),
-        routings=args.routing,
-        sides=sides,
+        tasks=choose_cells(sets),
         table=args.table or scratch / "tactics.json",
-        train=args.train,
         tune=not args.no_tune,
         profile=args.profile,
         jobs=args.jobs,
@@ -156,14 +205,14 @@ def benchmark(args: argparse.Namespace, scratch: Path) -> runner.Record:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
-    args = parser.parse_args(argv)
+    sets = parse(parser, sys.argv[1:] if argv is None else argv)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", datefmt="%X"))
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            results = benchmark(args, Path(scratch))
+            results = benchmark(sets, Path(scratch))
     except (ValueError, OSError, tarfile.TarError, WorkerError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     except KeyboardInterrupt:

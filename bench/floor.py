@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from bench.models import Model
+from bench.models import Task
 
 
 class Limits(NamedTuple):
@@ -12,9 +12,20 @@ class Limits(NamedTuple):
     flops: float  # In bf16. The fp8 tensor cores are rated at twice that.
 
 
-def floor_us(model: Model, tokens: int, touched: float, limits: Limits, *, train: bool) -> float:
-    """The longer of moving the touched experts, input and output once, and doing the matmuls."""
-    moved = touched * model.expert_bytes + 4 * tokens * model.width
-    flops = 6 * tokens * model.top_k * model.width * model.expert_width
+class Work(NamedTuple):
+    """What the routing asks of the experts that are here, as means over the calls."""
+
+    touched: float  # Experts.
+    rows: float  # Pairs of a token and an expert.
+    adapted: float = 0  # Pairs of an adapter and an expert.
+    busiest: float = 1  # The largest load of any expert, over the mean load.
+
+
+def floor_us(task: Task, work: Work, limits: Limits) -> float:
+    """The longer of moving the touched weights, input and output once, and doing the matmuls."""
+    model, tokens, train = task
+    moved = work.touched * model.expert_bytes + work.adapted * model.adapter_bytes
+    moved += 4 * tokens * model.width
+    flops = 6 * work.rows * model.width * model.expert_width
     rate = limits.flops * (2 if model.fp8 else 1)
     return (3 if train else 1) * max(moved / limits.bytes_read, flops / rate)

@@ -19,7 +19,7 @@ import jmoe
 import torch_bridge
 from bench import pack
 from bench.__main__ import listed, positive
-from bench.models import Model, find_models
+from bench.models import Model, find_whole_models
 from bench.sides import SIDES
 from bench.timing import Graph
 from bench.workloads import Case, make_cases
@@ -112,7 +112,7 @@ def measure(model: Model, tokens: int, sides: Sequence[str]) -> dict[str, float]
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.host", description=__doc__)
-    parser.add_argument("--models", type=listed(find_models), default="granite,qwen3")
+    parser.add_argument("--models", type=listed(find_whole_models), default="granite,qwen3")
     parser.add_argument("--tokens", type=listed(positive), default="1")
     parser.add_argument("--pack", type=Path, help="vLLM's archive from bench.pack")
     args = parser.parse_args(argv)

@@ -30,6 +30,7 @@ PLATFORMS = ("manylinux_2_17_x86_64", "manylinux_2_24_x86_64", "manylinux_2_28_x
 
 VLLM_FOLDER = PurePosixPath("vllm/model_executor/layers/fused_moe")
 VLLM_OPS = "vllm/_moe_C_stable_libtorch.abi3.so"
+VLLM_LORA = PurePosixPath("vllm/lora/ops/triton_ops")
 VLLM_FUNCTIONS = (
     "write_zeros_to_output",
     "fused_moe_kernel",
@@ -53,7 +54,24 @@ class envs:
 class current_platform:
     is_cuda = staticmethod(lambda: True)
     is_rocm = staticmethod(lambda: False)
+    is_xpu = staticmethod(lambda: False)
+    is_cuda_alike = staticmethod(lambda: True)
     is_device_capability_family = staticmethod(lambda family: family == 90)
+
+    def num_compute_units(index):
+        return torch.cuda.get_device_properties(index).multi_processor_count
+
+def get_max_shared_memory_bytes(index):
+    return torch.cuda.get_device_properties(index).shared_memory_per_block_optin
+
+def supports_pdl(device):
+    return True
+
+def supports_tma(device):
+    return True
+
+def async_tensor_h2d(data, device, dtype):
+    return torch.tensor(data, dtype=dtype, device=device)
 
 def resolve_moe_use_td():
     return False
@@ -81,14 +99,34 @@ def download(peer: str, folder: Path) -> list[Path]:
     return sorted(folder.glob("*.whl"))
 
 
+def definitions(wheel: zipfile.ZipFile, path: PurePosixPath) -> dict[str, str]:
+    """The source of a module's functions and constants, by name."""
+    found = {}
+    for node in ast.parse(wheel.read(str(path))).body:
+        match node:
+            case (
+                ast.FunctionDef(name=name)
+                | ast.Assign(targets=[ast.Name(id=name)])
+                | ast.AnnAssign(target=ast.Name(id=name))
+            ):
+                found[name] = ast.unparse(node)
+    return found
+
+
 def trim_vllm(wheel: zipfile.ZipFile, tree: Path) -> None:
     """Keep the Triton kernels, the CUDA routing ops and Hopper's configs, as package `vllm_moe`."""
     configs = tree / "vllm_moe" / "configs"
     configs.mkdir(parents=True)
-    module = ast.parse(wheel.read(str(VLLM_FOLDER / "fused_moe.py")))
-    functions = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
-    kept = [ast.unparse(functions[name]) for name in VLLM_FUNCTIONS]
-    configs.with_name("__init__.py").write_text("\n\n".join([VLLM_STAND_INS, *kept]) + "\n")
+    functions = definitions(wheel, VLLM_FOLDER / "fused_moe.py")
+    modules = {
+        "__init__.py": [functions[name] for name in VLLM_FUNCTIONS],
+        "lora.py": [
+            definitions(wheel, VLLM_LORA / "utils.py")["FUSED_MOE_LORA_TWO_KERNEL_MAX_TOKENS"],
+            *definitions(wheel, VLLM_LORA / "fused_moe_lora_op.py").values(),
+        ],
+    }
+    for name, kept in modules.items():
+        configs.with_name(name).write_text("\n\n".join([VLLM_STAND_INS, *kept]) + "\n")
     configs.with_name("ops.so").write_bytes(wheel.read(VLLM_OPS))
     for path in map(PurePosixPath, wheel.namelist()):
         if path.parent == VLLM_FOLDER / "configs" and ("H100" in path.name or "H200" in path.name):

@@ -5,36 +5,27 @@ Each file gets its own section and panels: times from different runs are never d
 
 import argparse
 import json
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from bench import summary
+from bench.results import (
+    cells_of,
+    grouped,
+    heading,
+    mean,
+    ratios,
+    section_of,
+    sections,
+    sides_in,
+    table,
+    tabulate,
+)
 from bench.runner import Record
 
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A Markdown table that also lines up in a terminal. All but its first column align right."""
-    lines = [list(header), *([str(value) for value in row] for row in rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    padded = (
-        [first.ljust(widths[0]), *map(str.rjust, others, widths[1:])] for first, *others in lines
-    )
-    return "\n".join(f"| {' | '.join(line)} |" for line in padded)
-
-
-def ratios(cells: Iterable[Record], above: str, below: str) -> list[float]:
-    """The ratio of two times in each cell that has both: a side's, "floor" or jmoe's in "bf16"."""
-    times = (
-        {"floor": cell.get("floor_us", 0), "bf16": cell.get("bf16_us", 0)}
-        | {side: it["us"] for side, it in cell["sides"].items()}
-        for cell in cells
-    )
-    return [time[above] / time[below] for time in times if time.get(above) and time.get(below)]
-
-
-def _mean(values: Sequence[float]) -> str:
-    return f"{statistics.geometric_mean(values):.2f}" if values else "-"
+PLOT_COLUMNS = 3
 
 
 def _cell_row(cell: Record, sides: Sequence[str], rivals: Sequence[str], train: bool) -> Record:
@@ -52,7 +43,7 @@ def _cell_row(cell: Record, sides: Sequence[str], rivals: Sequence[str], train: 
         "T": cell["tokens"],
         "floor": f"{cell['floor_us']:.1f}" if "floor_us" in cell else "-",
         **{side: figure(side, "us") for side in sides},
-        **{f"{peer} / jmoe": _mean(ratios([cell], peer, "jmoe")) for peer in rivals},
+        **{f"{peer} / jmoe": mean(ratios([cell], peer, "jmoe")) for peer in rivals},
         **{f"{side} MiB": figure(side, "peak_bytes", 2**20, 0) for side in sides if train},
         "tactic": ", ".join(dict.fromkeys(sources)) or "-",
         "first call, s": figure("jmoe", "compile_s"),
@@ -67,22 +58,13 @@ def _summary_row(
         gains = ratios(cells, peer, "jmoe")
         # A mean that leaves out failed cells must not pass for a mean over all of them.
         count = f" ({len(gains)} cells)" if 0 < len(gains) < len(cells) else ""
-        row[f"{peer} / jmoe"] = _mean(gains) + count
+        row[f"{peer} / jmoe"] = mean(gains) + count
         row[f"{peer} / jmoe, least"] = f"{min(gains):.2f}" if gains else "-"
-    return row | {f"{side} / floor": _mean(ratios(cells, side, "floor")) for side in sides}
-
-
-def _tabulate(rows: Sequence[Record]) -> str:
-    return table(list(rows[0]), [list(row.values()) for row in rows])
+    return row | {f"{side} / floor": mean(ratios(cells, side, "floor")) for side in sides}
 
 
 def _title(cell: Record) -> str:
-    return f"{cell['model']}, T = {cell['tokens']}, {cell['routing']}{_suffix(cell)}"
-
-
-def _suffix(cell: Record) -> str:
-    format = cell.get("format", "bf16")
-    return "" if format == "bf16" else f", {format}"
+    return f"{cell['model']}, T = {cell['tokens']}, {section_of(cell)}"
 
 
 def _kernel_tables(cell: Record) -> Iterable[str]:
@@ -92,52 +74,24 @@ def _kernel_tables(cell: Record) -> Iterable[str]:
             yield table([f"{side}: {_title(cell)}", "start", "time"], rows)
 
 
-def grouped(cells: Iterable[Record], key: str) -> dict[object, list[Record]]:
-    groups: dict[object, list[Record]] = {}
-    for cell in cells:
-        groups.setdefault(cell[key], []).append(cell)
-    return groups
-
-
-def sections(results: Record) -> dict[str, list[Record]]:
-    """The cells by routing and format. A quantised one also gets jmoe's bf16 time in this run."""
-
-    def place(cell: Record) -> tuple[object, ...]:
-        return cell["model"], cell["tokens"], cell["routing"]
-
-    plain = {place(c): c["sides"].get("jmoe", {}) for c in results["cells"] if not _suffix(c)}
-    found: dict[str, list[Record]] = {}
-    for cell in results["cells"]:
-        baseline = plain.get(place(cell), {}).get("us") if _suffix(cell) else None
-        found.setdefault(cell["routing"] + _suffix(cell), []).append(cell | {"bf16_us": baseline})
-    return found
-
-
 def markdown(results: Record) -> str:
     """Every cell, the geometric means, then any kernel profiles and failures."""
-    limits, train = results["limits"], results["train"]
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    parts = [
-        f"{'Forward plus backward' if train else 'Forward'} in microseconds on {results['device']} "
-        f"({limits['bytes_read'] / 1e6:.2f} TB/s read, {limits['flops'] / 1e6:.0f} TFLOP/s dense; "
-        f"{versions})."
-    ]
+    parts = [heading(results)]
     for routing, cells in sections(results).items():
-        entered = {side for cell in cells for side in (*cell["sides"], *cell["failures"])}
-        sides = [side for side in results["sides"] if side in entered]
+        sides, train = sides_in(results, cells), cells[0]["train"]
         rivals = sides[1:] + ["bf16"] * any(cell["bf16_us"] for cell in cells)
         groups = grouped(cells, "tokens")
         groups |= {"all": cells} if len(groups) > 1 else {}
         parts += [
             f"Routing: {routing}.",
-            _tabulate([_cell_row(cell, sides, rivals, train) for cell in cells]),
+            tabulate([_cell_row(cell, sides, rivals, train) for cell in cells]),
             "Geometric means:",
-            _tabulate([_summary_row(*group, sides, rivals) for group in groups.items()]),
+            tabulate([_summary_row(*group, sides, rivals) for group in groups.items()]),
         ]
-    parts += [text for cell in results["cells"] for text in _kernel_tables(cell)]
+    parts += [text for cell in cells_of(results) for text in _kernel_tables(cell)]
     failures = [
         f"- {side} failed on {_title(cell)}: {reason}"
-        for cell in results["cells"]
+        for cell in cells_of(results)
         for side, reason in cell["failures"].items()
     ]
     return "\n\n".join([*parts, "\n".join(failures)]).rstrip()
@@ -150,13 +104,17 @@ def plot(runs: Sequence[Record], path: Path) -> None:
     except ImportError:
         raise ValueError("--plot needs matplotlib: pip install '.[bench]'") from None
     panels = [(run, *group) for run in runs for group in sections(run).items()]
-    figure = Figure(figsize=(5.5 * len(panels), 4), layout="constrained")
-    [row] = figure.subplots(1, len(panels), sharey=True, squeeze=False)
+    # A panel with one token count would only repeat a table's row.
+    panels = [panel for panel in panels if len(grouped(panel[2], "tokens")) > 1] or panels
+    columns = min(PLOT_COLUMNS, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(5.5 * columns, 4 * rows), layout="constrained")
     sides = list(dict.fromkeys(side for run in runs for side in run["sides"]))
-    for axes, (run, routing, cells) in zip(row, panels, strict=True):
+    for index, (run, routing, cells) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, index, ylabel="time / floor")
         counts = sorted({cell["tokens"] for cell in cells})
         groups = grouped(cells, "tokens")
-        for side in run["sides"]:
+        for side in sides_in(run, cells):
             colour, means = f"C{sides.index(side)}", {}
             for tokens in counts:
                 if values := ratios(groups[tokens], side, "floor"):
@@ -164,12 +122,10 @@ def plot(runs: Sequence[Record], path: Path) -> None:
                     means[tokens] = statistics.geometric_mean(values)
             axes.plot(list(means), list(means.values()), "o-", color=colour, label=side)
         axes.axhline(1, color="grey", linestyle="--", linewidth=1, label="floor")
-        training = ", training" if run["train"] else ""
-        axes.set(xscale="log", xlabel="tokens", title=f"{run['device']}, {routing}{training}")
+        axes.set(xscale="log", xlabel="tokens", title=f"{run['device']}, {routing}")
         axes.set_xticks(counts, labels=[str(tokens) for tokens in counts])
         axes.minorticks_off()
         axes.legend()
-    row[0].set_ylabel("time / floor")
     figure.savefig(path, dpi=150)
 
 
@@ -188,6 +144,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
     parser.add_argument("files", type=Path, nargs="+", help="written by python -m bench --json")
     parser.add_argument("--plot", type=Path, help="an image to write: .svg, .png or .pdf")
+    parser.add_argument("--summary", action="store_true", help="a grid for each section, and means")
     args = parser.parse_args(argv)
     try:
         runs = [load(path) for path in args.files]
@@ -195,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             plot(runs, args.plot)
     except (ValueError, OSError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
-    print("\n\n".join(map(markdown, runs)))
+    print("\n\n".join(map(summary.markdown if args.summary else markdown, runs)))
 
 
 if __name__ == "__main__":

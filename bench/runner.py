@@ -1,32 +1,31 @@
-"""Runs the cells: jmoe is tuned, all cells compile at once, then each has the card to itself."""
+"""Runs the cells: jmoe is tuned, everything is compiled, then each race has the card to itself."""
 
+import collections
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.floor import Limits, floor_us
-from bench.models import Model
+from bench.floor import Limits, Work, floor_us
+from bench.models import Task
 from bench.sides import SIDES
 from bench.worker import Worker, WorkerError
 
 log = logging.getLogger(__name__)
 
 type Record = dict[str, Any]
+type Entrants = Mapping[str, Sequence[str]]  # The sides that race under each routing.
 
 
 @dataclass(frozen=True)
 class Settings:
-    models: Sequence[Model]
-    tokens: Sequence[int]
-    routings: Sequence[str]
-    sides: Sequence[str]
+    tasks: Mapping[Task, Entrants]
     table: Path
-    train: bool = False
     tune: bool = True
     profile: bool = False
     jobs: int = 1
@@ -36,132 +35,182 @@ class Settings:
 
 
 class Job:
-    """One model at one token count. A side that fails is noted, and the others carry on."""
+    """A task, in the process that compiled it. A side that fails is noted, and the rest go on."""
 
-    def __init__(self, model: Model, tokens: int, settings: Settings) -> None:
-        self.model, self.tokens, self.settings = model, tokens, settings
-        arguments = (model, tokens, settings.train, settings.table)
-        self.worker = Worker(settings.session, *arguments, timeout=settings.timeout)
+    worker: Worker
+
+    def __init__(self, task: Task, entrants: Entrants) -> None:
+        self.task, self.entrants = task, entrants
         self.compile_s: dict[str, float] = {}
         self.failures: dict[str, str] = {}
+        self.cells: dict[str, Record] = {}
+        self._work: Work | None = None  # Of the inputs that the process holds.
+        self._entered: Record = {}
 
-    def __str__(self) -> str:
-        return f"{self.model.name} {self.model.format} T={self.tokens}"
+    def sides(self, *routings: str) -> list[str]:
+        named = dict.fromkeys(side for routing in routings for side in self.entrants[routing])
+        return [side for side in named if side not in self.failures]
 
-    @property
-    def sides(self) -> list[str]:
-        """Those that have the model's format, and have not failed."""
-        format = self.model.format
-        able = (s for s in self.settings.sides if format == "bf16" or format in SIDES[s].formats)
-        return [side for side in able if side not in self.failures]
+    def compile(self, worker: Worker) -> None:
+        self.worker = worker
+        for side in self.sides(*self.entrants):
+            with self._blaming(side):
+                self.compile_s[side] = worker.call("compile", self.task, side)
+        self.release()
+        seconds = (f"{side} {seconds:.1f} s" for side, seconds in self.compile_s.items())
+        log.info("%s: compiled %s", self.task, ", ".join(seconds))
+
+    def enter(self, routing: str, *, alone: bool = False) -> None:
+        """Load the inputs, and capture the sides that can be with the card shared or `alone`."""
+        while waiting := [
+            side
+            for side in self.sides(routing)
+            if side not in self._entered and (alone or not _tunes_itself(side))
+        ]:
+            if self._work is None:
+                with self._blaming(*self.sides(routing)):
+                    self._work = self.worker.call("load", self.task, routing)
+                continue
+            with self._blaming(side := waiting[0]):
+                extra = {"choices": self.worker.call("choices")} if side == "jmoe" else {}
+                self._entered[side] = self.worker.call("capture", side) | extra
+
+    def race(self, routing: str, limits: Limits) -> None:
+        """Adds one cell of the results."""
+        self.enter(routing, alone=True)
+        (model, tokens, train), sides = self.task, {}
+        cell: Record = {"model": model.name, "format": model.format, "adapters": model.adapters}
+        cell |= {"train": train, "tokens": tokens, "routing": routing}
+        if self._work is not None:
+            cell |= self._work._asdict() | {"floor_us": floor_us(self.task, self._work, limits)}
+            with self._blaming(*self._entered):
+                for side, times in self.worker.call("race").items():
+                    best = min(times, key=times.get)
+                    timed = {"us": times[best], "variant": best, "variants": times}
+                    sides[side] = self._entered[side] | timed | {"compile_s": self.compile_s[side]}
+        failures = {s: why for s, why in self.failures.items() if s in self.entrants[routing]}
+        self.cells[routing] = cell | {"sides": sides, "failures": failures}
+        times = (f"{side} {each['us']:.1f} us" for side, each in sides.items())
+        log.info("%s %s: %s", self.task, routing, ", ".join(times))
+
+    def profile(self) -> None:
+        """Adds each side's kernels to the last cell."""
+        *_, routing = self.entrants
+        self.enter(routing, alone=True)
+        for side, result in self.cells[routing]["sides"].items():
+            with self._blaming():
+                result["kernels"] = self.worker.call("profile", side, result["variant"])
+        self.release()
+
+    def release(self) -> None:
+        self._work, self._entered = None, {}
+        if self.worker.running:
+            with self._blaming():
+                self.worker.call("release")
 
     @contextlib.contextmanager
-    def blaming(self, *culprits: str) -> Iterator[None]:
+    def _blaming(self, *culprits: str) -> Iterator[None]:
         """Put a failure down to `culprits`, and replace the process if it has been spoilt."""
         try:
             yield
         except WorkerError as error:
-            log.error("%s: %s failed: %s", self, ", ".join(culprits) or "a step", error)
+            log.error("%s: %s failed: %s", self.task, ", ".join(culprits) or "a step", error)
             self.failures |= dict.fromkeys(culprits, str(error))
             try:
                 if self.worker.running:
                     self.worker.call("ping")
             except WorkerError:
                 self.worker.close()
-
-    def compile(self) -> None:
-        for side in self.sides:
-            with self.blaming(side):
-                self.compile_s[side] = self.worker.call("compile", side)
-        self.release()
-        log.info("%s: compiled", self)
-
-    def release(self) -> None:
-        if self.worker.running:
-            with self.blaming():
-                self.worker.call("release")
-
-    def measure(self, routing: str, limits: Limits) -> Record:
-        """One cell of the results."""
-        cell: Record = {"model": self.model.name, "format": self.model.format}
-        cell |= {"tokens": self.tokens, "routing": routing}
-        sides: Record = {}
-        with self.blaming(*self.sides):
-            statistics, sides = self._race(routing)
-            train, touched = self.settings.train, statistics["touched"]
-            floor = floor_us(self.model, self.tokens, touched, limits, train=train)
-            cell |= statistics | {"floor_us": floor}
-        # A process that has been profiled launches more slowly, so this comes after all timing.
-        if self.settings.profile and routing == self.settings.routings[-1]:
-            for side, result in sides.items():
-                with self.blaming():
-                    result["kernels"] = self.worker.call("profile", side, result["variant"])
-        return cell | {"sides": sides, "failures": dict(self.failures)}
-
-    def _race(self, routing: str) -> tuple[Record, Record]:
-        statistics, results = self.worker.call("load", routing), {}
-        for side in self.sides:
-            with self.blaming(side):
-                extra = {"choices": self.worker.call("choices")} if side == "jmoe" else {}
-                results[side] = self.worker.call("capture", side) | extra
-            if not self.worker.running:  # The other sides' graphs went with the process.
-                return self._race(routing)
-        for side, times in self.worker.call("race").items():
-            best = min(times, key=times.get)
-            results[side] |= {"us": times[best], "variant": best, "variants": times}
-            results[side]["compile_s"] = self.compile_s[side]
-        return statistics, results
+            if not self.worker.running:  # The inputs and graphs went with the process.
+                self._work, self._entered = None, {}
 
 
-def tune(models: Sequence[Model], settings: Settings) -> None:
+def _tunes_itself(side: str) -> bool:
+    return side in SIDES and SIDES[side].tunes_itself
+
+
+def tune(tasks: Sequence[Task], settings: Settings) -> None:
     """Together if possible, which shares compiles. A model that cannot be tuned runs untuned."""
-    arguments = (settings.tokens, settings.train, settings.table)
-    timeout = settings.timeout * len(models) * len(settings.tokens)
-    worker = Worker(settings.tuning, *arguments, timeout=timeout)
+    worker = Worker(settings.tuning, settings.table, timeout=settings.timeout * len(tasks))
+    models = dict.fromkeys(task.model for task in tasks)
     log.info("tuning %s", ", ".join(f"{model.name} {model.format}" for model in models))
     try:
         with contextlib.closing(worker):
-            worker.call("tune", models)
+            worker.call("tune", tasks)
     except WorkerError as error:
         log.error("tuning failed: %s", error)
         if len(models) > 1:
             for model in models:
-                tune([model], settings)
+                tune([task for task in tasks if task.model == model], settings)
+
+
+def batches(jobs: Sequence[Job], memory: float) -> Iterator[list[tuple[Job, str]]]:
+    """Jobs with a routing, in groups that have a process each and fit in `memory` together."""
+    queues: dict[Worker, list[tuple[Job, str]]] = collections.defaultdict(list)
+    for job in jobs:
+        queues[job.worker] += [(job, routing) for routing in job.entrants]
+    while any(queues.values()):
+        batch: list[tuple[Job, str]] = []
+        room = memory
+        for queue in sorted(queues.values(), key=len, reverse=True):
+            if fitting := [it for it in queue if not batch or it[0].task.footprint <= room]:
+                queue.remove(fitting[0])
+                batch.append(fitting[0])
+                room -= fitting[0][0].task.footprint
+        yield batch
+
+
+def compile_all(jobs: Sequence[Job], workers: Sequence[Worker], pool: ThreadPoolExecutor) -> None:
+    """Unlike tasks run together, so that none compiles a kernel that another is working on."""
+    shuffled = random.Random(0).sample(jobs, len(jobs))
+    # Those with most to compile go first, and the last to start are then soon done.
+    slowest_last = sorted(shuffled, key=lambda job: (len(job.sides(*job.entrants)), job.task[1:]))
+    queue = collections.deque(slowest_last)
+
+    def drain(worker: Worker) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                queue.pop().compile(worker)
+
+    list(pool.map(drain, workers))
 
 
 def run(settings: Settings, save: Callable[[Record], None]) -> Record:
-    """Measure every cell, handing the results so far to `save` after each."""
-    if settings.tune:
-        tune(settings.models, settings)
-    jobs = [Job(model, tokens, settings) for model in settings.models for tokens in settings.tokens]
-    results: Record = {"train": settings.train, "sides": list(settings.sides), "cells": []}
-    results["models"] = {
-        model.name: {key: value for key, value in model._asdict().items() if key != "format"}
-        for model in settings.models
-    }
-    limits = None
-    # A waiting process keeps its CUDA context, so only so many can wait at once.
-    for wave in itertools.batched(jobs, 2 * settings.jobs):
-        with ThreadPoolExecutor(settings.jobs) as pool, contextlib.ExitStack() as cleanup:
-            cleanup.callback(_stop, wave, pool)
-            list(pool.map(Job.compile, wave))
-            if limits is None:
-                device, limits, versions = wave[0].worker.call("describe_card")
-                results |= {"device": device, "limits": limits._asdict(), "versions": versions}
-            for job in wave:
-                for routing in settings.routings:
-                    cell = job.measure(routing, limits)
-                    results["cells"].append(cell)
-                    save(results)
-                    times = (f"{side} {each['us']:.1f} us" for side, each in cell["sides"].items())
-                    log.info("%s %s: %s", job, routing, ", ".join(times))
-                job.release()
+    """Measure every cell, handing the results so far to `save` now and then."""
+    jobs = list(itertools.starmap(Job, settings.tasks.items()))
+    workers = [
+        Worker(settings.session, settings.table, timeout=settings.timeout)
+        for _ in jobs[: settings.jobs]
+    ]
+    sides = dict.fromkeys(side for job in jobs for side in job.sides(*job.entrants))
+    results: Record = {"sides": list(sides), "models": {}}
+    for model, _, _ in settings.tasks:
+        results["models"][model.name] = sizes = model._asdict()
+        del sizes["format"], sizes["adapters"]
+    with ThreadPoolExecutor(len(workers)) as pool, contextlib.ExitStack() as cleanup:
+        cleanup.callback(_stop, jobs, workers)
+        list(pool.map(lambda worker: worker.call("ping"), workers))
+        if settings.tune:
+            tune(list(settings.tasks), settings)
+        compile_all(jobs, workers, pool)
+        device, memory, limits, versions = workers[0].call("describe_card")
+        results |= {"device": device, "limits": limits._asdict(), "versions": versions}
+        for batch in batches(jobs, memory / 2):
+            list(pool.map(Job.enter, *zip(*batch, strict=True)))
+            for job, routing in batch:
+                job.race(routing, limits)
+            list(pool.map(Job.release, [job for job, _ in batch]))
+            results["cells"] = [j.cells[r] for j in jobs for r in j.entrants if r in j.cells]
+            save(results)
+        # A process that has been profiled launches more slowly, so this comes after all timing.
+        for job in jobs if settings.profile else ():
+            job.profile()
+            save(results)
     return results
 
 
-def _stop(wave: Sequence[Job], pool: ThreadPoolExecutor) -> None:
-    pool.shutdown(wait=False, cancel_futures=True)
-    for job in wave:
-        job.failures |= dict.fromkeys(job.sides, "stopped")  # Or an interrupted job would go on.
-    with ThreadPoolExecutor(len(wave)) as stopping:
-        stopping.map(Worker.close, [job.worker for job in wave])
+def _stop(jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
+    for job in jobs:  # Or an interrupted one would go on.
+        job.failures |= dict.fromkeys(job.sides(*job.entrants), "stopped")
+    with ThreadPoolExecutor(len(workers)) as stopping:
+        stopping.map(Worker.close, workers)

@@ -1,8 +1,9 @@
-"""The device work for one model at one token count. Each session has a process to itself."""
+"""The device work, one task at a time. Each session has a process to itself."""
 
 import gc
 import importlib.metadata
 import logging
+import random
 import time
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,9 @@ from triton.runtime.errors import OutOfResources
 import jmoe
 from bench import timing, workloads
 from bench.checks import check
-from bench.floor import Limits
+from bench.floor import Limits, Work
 from bench.limits import measure_limits
-from bench.models import Model
+from bench.models import Task
 from bench.sides import SIDES, Layer
 from bench.workloads import Case
 
@@ -33,28 +34,34 @@ def step(layer: Layer, case: Case) -> dict[str, Tensor]:
 
 
 class Session:
-    """Steps that the runner calls. Those before `load` may share the card with other sessions."""
+    """Steps that the runner calls. All but `race` and `describe_card` can share the card."""
 
-    def __init__(self, model: Model, tokens: int, train: bool, table: Path) -> None:
-        self.model, self.tokens, self.table = model, tokens, table
-        self.make_cases = partial(workloads.make_cases, model, tokens, train=train)
+    task: Task
+
+    def __init__(self, table: Path) -> None:
+        self.table = table
         self.cases: list[Case] = []
-        self.expected: dict[str, Tensor] = {}
+        self.expected: dict[bool, dict[str, Tensor]] = {}  # By whether adapters are ignored.
         self.graphs: dict[str, dict[str, timing.Graph]] = {}
 
-    def describe_card(self) -> tuple[str, Limits, dict[str, str]]:
+    def describe_card(self) -> tuple[str, int, Limits, dict[str, str]]:
         versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "triton")}
-        return torch.cuda.get_device_name(), measure_limits(), versions
+        card, limits = torch.cuda.get_device_properties(), measure_limits()
+        self.release()
+        return card.name, card.total_memory, limits, versions
 
-    def compile(self, side: str) -> float:
+    def compile(self, task: Task, side: str) -> float:
         """Call every variant of a side once, and return the seconds that this took."""
-        [case] = self.make_cases(count=1)
-        with jmoe.autotune(False, cache=self.table):
-            layers = SIDES[side].variants(self.model, self.tokens)
-            start = time.perf_counter()
-            for label, layer in layers.items():
+        model, tokens, train = task
+        self.cases = self.cases or workloads.make_cases(model, tokens, train=train, count=1)
+        layers = list(SIDES[side].variants(model, tokens).items())
+        # Sessions share Triton's disk cache. In different orders they divide the compiling.
+        random.SystemRandom().shuffle(layers)
+        start = time.perf_counter()
+        with jmoe.autotune(False, cache=self.table), SIDES[side].rehearsal():
+            for label, layer in layers:
                 try:
-                    step(layer, case)
+                    step(layer, self.cases[0])
                 except OutOfResources as error:
                     log.warning("%s cannot run %s on this card: %s", side, label, error)
         torch.cuda.synchronize()
@@ -62,40 +69,52 @@ class Session:
 
     def choices(self) -> list[dict[str, str]]:
         """The tactics that jmoe takes for the loaded cell, and where it finds them."""
-        [layer] = SIDES["jmoe"].variants(self.model, self.tokens).values()
+        [layer] = SIDES["jmoe"].variants(self.task.model, self.task.tokens).values()
         with jmoe.autotune(False, cache=self.table):
             choices = jmoe.explain(step, layer, self.cases[0])
         return [
             {"backend": c.backend, "tactic": str(c.tactic), "source": c.source} for c in choices
         ]
 
-    def load(self, routing: str) -> dict[str, float]:
+    def load(self, task: Task, routing: str) -> Work:
         """Make the inputs that all sides will meet, and describe their routing."""
-        self.release()
-        self.cases = self.make_cases(routing)
-        self.expected = workloads.expected(self.cases[-1], self.model.top_k)
-        return workloads.routing_statistics(self.cases, self.model.top_k)
+        self.task, (model, tokens, train) = task, task
+        self.cases = workloads.make_cases(model, tokens, routing, train=train)
+        self.expected, self.graphs = {}, {}
+        return workloads.routing_statistics(self.cases, model.top_k)
 
-    def capture(self, side: str) -> dict[str, Any]:
+    def capture(self, name: str) -> dict[str, Any]:
         """Enter a side in the race, once a replay of each of its graphs has proved right."""
-        graphs, errors = {}, []
+        side, (model, tokens, _) = SIDES[name], self.task
+        graphs: dict[str, timing.Graph] = {}
+        errors, expected = [], self._expected(side.ignores_adapters)
+        graph = next((g for entered in self.graphs.values() for g in entered.values()), None)
         with jmoe.autotune(False, cache=self.table):
-            for label, layer in SIDES[side].variants(self.model, self.tokens).items():
+            for label, layer in side.variants(model, tokens).items():
                 try:
-                    graph = timing.Graph([partial(step, layer, case) for case in self.cases])
+                    graph = timing.Graph([partial(step, layer, c) for c in self.cases], graph)
                 except OutOfResources:
                     continue
                 # The graph's memory may hold a right answer that an earlier side left there.
                 for result in graph.result.values():
                     result.fill_(torch.nan)
                 graph.replay()
-                errors.append(check(SIDES[side], graph.result, self.expected, fp8=self.model.fp8))
+                errors.append(check(side, graph.result, expected, fp8=model.fp8))
+                graph.result.clear()  # The next graph can have that memory too.
                 graphs[label], runnable = graph, layer
             if not graphs:
                 raise RuntimeError("no variant fits this card")
             peak = timing.peak_bytes(partial(step, runnable, self.cases[0]))
-        self.graphs[side] = graphs
+        torch.cuda.synchronize()
+        self.graphs[name] = graphs
         return {"error": max(errors), "peak_bytes": peak}
+
+    def _expected(self, plain: bool) -> dict[str, Tensor]:
+        if plain not in self.expected:
+            case = self.cases[-1].without_adapters if plain else self.cases[-1]
+            self.expected[plain] = workloads.expected(case, self.task.model.top_k)
+            torch.cuda.empty_cache()
+        return self.expected[plain]
 
     def race(self) -> dict[str, dict[str, float]]:
         return timing.race(self.graphs)
@@ -107,8 +126,11 @@ class Session:
         """Give all memory back to the card."""
         self.cases, self.expected, self.graphs = [], {}, {}
         gc.collect()
+        gc.freeze()  # What is left is compiled code, which later collections need not walk.
         torch.cuda.empty_cache()
 
     def ping(self) -> None:
         """Raises if a kernel has faulted, after which CUDA does nothing more in this process."""
+        if not torch.cuda.is_available():
+            raise ValueError("the benchmark needs a CUDA GPU, and torch finds none")
         torch.cuda.synchronize()

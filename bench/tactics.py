@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,13 @@ import torch
 from jax import Array
 
 import jmoe
-from bench.models import Model
+from bench.models import Task
 from torch_bridge.tuning import measuring
 
 
-def trace_cell(model: Model, tokens: int, train: bool) -> None:
+def trace_cell(task: Task) -> None:
     """Makes the calls that the bridge will make, on shapes alone."""
+    model, tokens, train = task
 
     def stored(w: Array) -> Array | jmoe.QuantizedWeight:
         if model.format == "bf16":
@@ -24,7 +26,16 @@ def trace_cell(model: Model, tokens: int, train: bool) -> None:
 
     def total(x: Array, logits: Array, w1: Array, w2: Array) -> Array:
         experts = jmoe.Experts(stored(w1), stored(w2), layout="out_in")
-        return jmoe.fused_moe(x, logits, experts, jmoe.Router(model.top_k)).sum()
+        options: dict[str, Any] = {}
+        if model.shards > 1:
+            options["expert_map"] = jnp.zeros(model.experts, jnp.int32)
+        if model.adapters:
+            gate_a, up_a, gate_b, up_b, a2, b2 = (
+                jnp.zeros(shape, x.dtype) for shape in model.adapter_shapes
+            )
+            options["lora"] = jmoe.LoRA((gate_a, up_a), (gate_b, up_b), a2, b2)
+            options["adapter_ids"] = jnp.zeros(tokens, jnp.int32)
+        return jmoe.fused_moe(x, logits, experts, jmoe.Router(model.top_k), **options).sum()
 
     jax.eval_shape(
         jax.grad(total, argnums=(0, 1, 2, 3)) if train else total,
@@ -35,16 +46,13 @@ def trace_cell(model: Model, tokens: int, train: bool) -> None:
 
 
 class Tuning:
-    def __init__(self, token_counts: Sequence[int], train: bool, table: Path) -> None:
-        self.token_counts, self.train, self.table = token_counts, train, table
+    def __init__(self, table: Path) -> None:
+        self.table = table
 
-    def tune(self, models: Sequence[Model]) -> None:
-        """Adds to the table the cells that it lacks."""
-        cells = [
-            partial(trace_cell, model, tokens, self.train)
-            for model in models
-            for tokens in self.token_counts
-        ]
+    def tune(self, tasks: Sequence[Task]) -> None:
+        """Adds to the table the tasks that it lacks, and the same without their adapters."""
+        plain = [task._replace(model=task.model._replace(adapters=0)) for task in tasks]
+        cells = [partial(trace_cell, task) for task in dict.fromkeys([*tasks, *plain])]
         with measuring(torch.device("cuda", 0)):
             with jmoe.autotune(False, cache=self.table):
                 cells = [c for c in cells if any(it.source != "table" for it in jmoe.explain(c))]

@@ -1,5 +1,6 @@
 """The one harness that times every side: CUDA graphs, replayed in turn."""
 
+import functools
 import gc
 import itertools
 import math
@@ -11,45 +12,72 @@ from typing import Any
 
 import torch
 
-SCREENING_ROUNDS = 3
+SCREENING_ROUNDS, FINALISTS = 3, 3
 FEWEST_ROUNDS, MOST_ROUNDS = 7, 50
 BUDGET_US = 150_000
 # A variant this much slower than its side's best cannot win, and would only heat the card.
 HOPELESS = 1.1
+# The same, as judged from one replay, which a pause of the host may have lengthened.
+HOPELESS_AT_ONCE, PAUSE_US = 1.5, 2000
+
+
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    """The allocator passes memory on only within a stream, so all graphs have the same one."""
+    return torch.cuda.Stream()
 
 
 class Graph:
-    """Some calls captured together. `result` is what the last one returned in the last replay."""
+    """Some calls captured together. `result` is what the last one returned in the last replay.
 
-    def __init__(self, calls: Sequence[Callable[[], Any]]) -> None:
+    A graph made `beside` another shares its memory, so a replay of either may spoil both results.
+    """
+
+    def __init__(self, calls: Sequence[Callable[[], Any]], beside: "Graph | None" = None) -> None:
         self.calls = len(calls)
-        # Capture allows no compiling or tuning, so the calls' stream sees one of them first.
-        stream = torch.cuda.Stream()
+        self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            calls[0]()
-        torch.cuda.synchronize()
-        self._graph = torch.cuda.CUDAGraph()
-        gc.disable()  # Collecting an old graph would invalidate the capture.
-        try:
-            with torch.cuda.graph(self._graph, stream=stream):
+        with torch.cuda.stream(_stream()):
+            calls[0]()  # Capture allows no compiling or tuning.
+            torch.cuda.synchronize()
+            # `torch.cuda.graph` would also empty the allocator's cache, which takes far longer.
+            self._graph.capture_begin(pool=beside._graph.pool() if beside else None)
+            gc.disable()  # Collecting an old graph would invalidate the capture.
+            try:
                 for call in calls[:-1]:
                     call()
                 self.result = calls[-1]()
-        finally:
-            gc.enable()
+            finally:
+                gc.enable()
+                self._graph.capture_end()
 
     def replay(self) -> float:
         """Run all the calls, and return the microseconds that they took."""
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        self._graph.replay()
-        end.record()
-        end.synchronize()
-        return 1e3 * start.elapsed_time(end)
+        return _elapsed_us(self._graph.replay)
 
 
-def race(sides: Mapping[str, Mapping[str, Graph]]) -> dict[str, dict[str, float]]:
+class Eager:
+    """A call made several times in a row as a program makes it, with its host time."""
+
+    calls = 4
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
+
+    def replay(self) -> float:
+        return _elapsed_us(lambda: [self._call() for _ in range(self.calls)])
+
+
+def _elapsed_us(run: Callable[[], Any]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end)
+
+
+def race(sides: Mapping[str, Mapping[str, Graph | Eager]]) -> dict[str, dict[str, float]]:
     """The median microseconds per call of every variant of every side.
 
     A busy card lowers its clock to stay within its power limit, so whoever runs first is
@@ -58,28 +86,31 @@ def race(sides: Mapping[str, Mapping[str, Graph]]) -> dict[str, dict[str, float]
     samples: dict[str, dict[str, list[float]]] = {
         side: {variant: [] for variant in graphs} for side, graphs in sides.items()
     }
-    running = [(side, variant) for side, graphs in sides.items() for variant in graphs]
-    shuffle = random.Random(0).shuffle
-
-    def medians(side: str) -> dict[str, float]:
-        return {
-            variant: statistics.median(times) / sides[side][variant].calls
-            for variant, times in samples[side].items()
-        }
-
+    running = {side: list(graphs) for side, graphs in sides.items()}
+    shuffle, busy_us = random.Random(0).shuffle, 0.0
     for rounds in range(1, MOST_ROUNDS + 1):
-        shuffle(running)
-        for side, variant in running:
-            samples[side][variant].append(sides[side][variant].replay())
-        if rounds == SCREENING_ROUNDS:
-            running = [
-                (side, variant)
-                for side, variant in running
-                if medians(side)[variant] <= HOPELESS * min(medians(side).values())
-            ]
-        if rounds >= FEWEST_ROUNDS and all(sum(samples[s][v]) >= BUDGET_US for s, v in running):
+        order = [(side, variant) for side, variants in running.items() for variant in variants]
+        shuffle(order)
+        for side, variant in order:
+            samples[side][variant].append(us := sides[side][variant].replay())
+            busy_us += us
+        running = {side: _survivors(samples[side], running[side], rounds) for side in sides}
+        if rounds >= FEWEST_ROUNDS and busy_us >= BUDGET_US:
             break
-    return {side: medians(side) for side in sides}
+    return {
+        side: {v: statistics.median(times) / sides[side][v].calls for v, times in found.items()}
+        for side, found in samples.items()
+    }
+
+
+def _survivors(samples: Mapping[str, list[float]], running: list[str], rounds: int) -> list[str]:
+    medians = {variant: statistics.median(samples[variant]) for variant in running}
+    ranked, best = sorted(running, key=medians.__getitem__), min(medians.values())
+    if rounds == 1:
+        return [v for v in ranked if medians[v] <= HOPELESS_AT_ONCE * best + PAUSE_US]
+    if rounds == SCREENING_ROUNDS:
+        return [v for v in ranked[:FINALISTS] if medians[v] <= HOPELESS * best]
+    return running
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:

@@ -21,7 +21,7 @@ import torch
 import jmoe
 import torch_bridge
 from bench import timing, workloads
-from bench.models import Model, find_models
+from bench.models import Model, find_whole_models
 from jmoe.cli.common import positive
 from jmoe.cli.show import print_entries
 from jmoe.tuning import buckets, tactics
@@ -69,7 +69,7 @@ def measure(
     counts, graphs = token_counts(max_tokens), {}
 
     def call(case: workloads.Case, tokens: int) -> torch.Tensor:
-        x, _, logits, w1, w2, _ = case
+        x, _, logits, w1, w2, *_ = case
         return torch_bridge.fused_moe(x[:tokens], w1, w2, logits[:tokens], model.top_k)
 
     for name, table in tables.items():
@@ -96,7 +96,7 @@ def report(tuned: dict[int, float], heuristic: dict[int, float]) -> bool:
 
 
 def models_in(names: str) -> list[Model]:
-    return [model for name in names.split(",") if name for model in find_models(name)]
+    return [model for name in names.split(",") if name for model in find_whole_models(name)]
 
 
 def main() -> int:

@@ -2,18 +2,27 @@
 
 import math
 import statistics
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bench import formats
+from bench.floor import Work
 from bench.formats import Quantized
-from bench.models import SKEWS, Model
+from bench.models import COLD_BYTES, SKEWS, Model
 
-# Many times any L2 cache, so a copy has been evicted before its turn comes again.
-COLD_BYTES = 2**30
 MOST_COPIES = 8
+
+
+class Adapters(NamedTuple):
+    """Gate and up have factors of their own, as vLLM keeps them."""
+
+    a1: tuple[Tensor, Tensor]
+    b1: tuple[Tensor, Tensor]
+    a2: Tensor
+    b2: Tensor
 
 
 class Case(NamedTuple):
@@ -25,10 +34,17 @@ class Case(NamedTuple):
     w1: Tensor
     w2: Tensor
     quantized: tuple[Quantized, Quantized] | None = None  # w1 and w2 are then their values.
+    expert_map: Tensor | None = None
+    lora: Adapters | None = None
+    adapter_ids: Tensor | None = None
 
     @property
     def tensors(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._fields[:-1]}
+        return {name: getattr(self, name) for name in ("x", "router", "logits", "w1", "w2")}
+
+    @property
+    def without_adapters(self) -> "Case":
+        return self._replace(lora=None, adapter_ids=None)
 
 
 def make_cases(
@@ -57,7 +73,8 @@ def make_cases(
         return w1.values, w2.values, (w1, w2)
 
     experts, top_k, width = model.experts, model.top_k, model.width
-    copies = min(count, MOST_COPIES, max(1, int(COLD_BYTES / (experts * model.expert_bytes))))
+    local = model.local_experts
+    copies = min(count, MOST_COPIES, max(1, int(COLD_BYTES / (local * model.expert_bytes))))
     weights = [both_weights() for _ in range(copies)]
     cases = []
     for index in range(count):
@@ -68,6 +85,16 @@ def make_cases(
         inputs = x, router, x.float() @ router.float().T
         x, router, logits = (tensor.requires_grad_(train) for tensor in inputs)
         cases.append(Case(x, router, logits, *weights[index % copies]))
+    if model.shards > 1:
+        expert_map = torch.arange(experts, dtype=torch.int32, device=device)
+        expert_map[local:] = -1
+        cases = [case._replace(expert_map=expert_map) for case in cases]
+    if model.adapters:
+        # Their term is half the size of the weights', so a side that lost it would not pass.
+        gate_a, up_a, gate_b, up_b, a2, b2 = (weight(*s).mul_(0.7) for s in model.adapter_shapes)
+        lora = Adapters((gate_a, up_a), (gate_b, up_b), a2, b2)
+        draw = partial(torch.randint, generator=generator, device=device, dtype=torch.int32)
+        cases = [c._replace(lora=lora, adapter_ids=draw(model.adapters, (tokens,))) for c in cases]
     return cases
 
 
@@ -86,16 +113,16 @@ def _favour(x: Tensor, router: Tensor, expert: int, top_k: int, tokens: int) -> 
     router[expert, 0] = deficits[tokens - 1 : tokens + 1].mean()
 
 
-def routing_statistics(cases: list[Case], top_k: int) -> dict[str, float]:
-    """How many experts a call touches, and its busiest expert's load over the mean load."""
-    loads = [
-        case.logits.topk(top_k).indices.flatten().bincount(minlength=len(case.router)).float()
-        for case in cases
-    ]
-    return {
-        "touched": statistics.fmean(load.count_nonzero().item() for load in loads),
-        "busiest": statistics.fmean((load.max() / load.mean()).item() for load in loads),
-    }
+def routing_statistics(cases: list[Case], top_k: int) -> Work:
+    def of(case: Case) -> Work:
+        ids, local = case.logits.topk(top_k).indices.cpu(), len(case.w1)
+        loads, adapted = ids.flatten().bincount(minlength=len(case.router)).float(), 0
+        if case.adapter_ids is not None:
+            adapted = len((case.adapter_ids.cpu()[:, None] * local + ids)[ids < local].unique())
+        touched, rows = loads[:local].count_nonzero().item(), loads[:local].sum().item()
+        return Work(touched, rows, adapted, (loads.max() / loads.mean()).item())
+
+    return Work(*map(statistics.fmean, zip(*map(of, cases), strict=True)))
 
 
 def with_gradients(out: Tensor, case: Case) -> dict[str, Tensor]:
@@ -112,14 +139,29 @@ def with_gradients(out: Tensor, case: Case) -> dict[str, Tensor]:
 def expected(case: Case, top_k: int) -> dict[str, Tensor]:
     """What every side must compute, in float32 and one expert at a time."""
     best, ids = case.logits.topk(top_k)
-    weights, x = best.softmax(-1), case.x.float()
+    weights, x = best.softmax(-1).flatten(), case.x.float()
+    loads = ids.flatten().bincount(minlength=len(case.router)).tolist()
+    by_expert = ids.flatten().argsort().split(loads)[: len(case.w1)]  # The first are held here.
     out = torch.zeros_like(x)
-    for expert, (w1, w2) in enumerate(zip(case.w1.unbind(), case.w2.unbind(), strict=True)):
-        rows, slots = torch.where(ids == expert)
-        if len(rows):
+    for expert, (pairs, w1, w2) in enumerate(zip(by_expert, case.w1, case.w2, strict=True)):
+        if len(pairs):
             if case.quantized:
                 w1, w2 = (weight.decode(expert) for weight in case.quantized)
-            gate, up = (x[rows] @ w1.float().T).chunk(2, dim=-1)
-            y = (torch.nn.functional.silu(gate) * up) @ w2.float().T
-            out.index_add_(0, rows, y * weights[rows, slots, None])
+            rows = pairs // top_k
+            y = _expert(case, expert, rows, x[rows], w1.float(), w2.float())
+            out.index_add_(0, rows, y * weights[pairs, None])
     return with_gradients(out, case)
+
+
+def _expert(case: Case, expert: int, rows: Tensor, x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    def low_rank(inputs: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        assert case.adapter_ids is not None
+        a, b = (factor[:, expert][case.adapter_ids[rows]].float() for factor in (a, b))
+        return (b @ (a @ inputs[:, :, None]))[:, :, 0]
+
+    pre, lora = x @ w1.T, case.lora
+    if lora:
+        pre = pre + torch.cat([low_rank(x, *ab) for ab in zip(lora.a1, lora.b1, strict=True)], 1)
+    gate, up = pre.chunk(2, dim=-1)
+    hidden = torch.nn.functional.silu(gate) * up
+    return hidden @ w2.T + low_rank(hidden, lora.a2, lora.b2) if lora else hidden @ w2.T

@@ -11,14 +11,24 @@ from bench.sides import Layer
 from bench.workloads import Case
 
 
-def quantized_layer(model: Model, case: Case) -> Tensor:
-    assert case.quantized
-    arguments = case.x, case.w1, case.w2, case.logits, model.top_k
-    return torch_bridge.fused_moe(*arguments, quant_config=quant_config(*case.quantized))
+def layer(model: Model, case: Case, batch_invariant: bool = False) -> Tensor:
+    return torch_bridge.fused_moe(
+        *(case.x, case.w1, case.w2, case.logits, model.top_k),
+        expert_map=case.expert_map,
+        quant_config=case.quantized and quant_config(*case.quantized),
+        lora=case.lora,
+        adapter_ids=case.adapter_ids,
+        batch_invariant=batch_invariant,
+    )
 
 
 def variants(model: Model, tokens: int) -> dict[str, Layer]:
-    if model.format != "bf16":
-        return {"default": partial(quantized_layer, model)}
-    fused_moe = torch_bridge.fused_moe
-    return {"default": lambda case: fused_moe(case.x, case.w1, case.w2, case.logits, model.top_k)}
+    return {"default": partial(layer, model)}
+
+
+def invariant(model: Model, tokens: int) -> dict[str, Layer]:
+    return {"default": partial(layer, model, batch_invariant=True)}
+
+
+def no_lora(model: Model, tokens: int) -> dict[str, Layer]:
+    return {"default": lambda case: layer(model, case.without_adapters)}

@@ -1,11 +1,20 @@
 """SonicMoE, which tunes its own GEMMs, here over five of QuACK's tile shapes."""
 
+import contextlib
+import functools
+import hashlib
+import itertools
 import random
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
+from unittest import mock
 
+import filelock
 import torch
 import triton.testing
-from quack import gemm_interface
+from quack import autotuner, gemm_interface
+from quack.cache_utils import get_cache_path
 from sonicmoe import moe_TC_softmax_topk_layer
 from sonicmoe.functional.reduction_over_k_gather import token_gather_sum_kernel
 from torch import Tensor
@@ -23,6 +32,7 @@ TILES = {
     (256, 128, False, 1),
 }
 GEMMS = ("gemm_tuned", "gemm_gated_tuned", "gemm_dgated_tuned")
+HEAT_CARD = autotuner._gpu_warmup
 
 
 def restart_tuning() -> None:
@@ -36,14 +46,48 @@ def restart_tuning() -> None:
             and not c.swap_ab
             and (c.tile_m, c.tile_n, c.pingpong, c.cluster_m) in TILES
         ]
-        # The cells' processes share QuACK's disk cache of kernels. In different orders they
-        # divide the compiling between them, and need no further processes of QuACK's own.
-        random.SystemRandom().shuffle(tuner.configs)
-        tuner._precompile = lambda *args, **kwargs: None
+        tuner._precompile = lambda *args, **kwargs: None  # It would start eight more processes.
         tuner.cache_results = False
         tuner.cache.clear()
+    # QuACK heats the card before it tunes each GEMM. They follow each other, so once will do.
+    autotuner._gpu_warmup = functools.cache(HEAT_CARD)
     token_gather_sum_kernel.do_bench = partial(triton.testing.do_bench, warmup=2, rep=15)
     token_gather_sum_kernel.cache.clear()
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Candidates are compiled but not timed. The processes share that work through disk caches."""
+
+    def call_once(call: Callable[[], object], quantiles: object) -> list[float]:
+        call()
+        return [0, 0, 0]
+
+    random.SystemRandom().shuffle(token_gather_sum_kernel.configs)
+    with contextlib.ExitStack() as stack:
+
+        def replace(owner: object, name: str, value: object) -> None:
+            stack.enter_context(mock.patch.object(owner, name, value))
+
+        replace(autotuner, "_gpu_warmup", lambda: None)
+        replace(token_gather_sum_kernel, "do_bench", call_once)
+        for name in GEMMS:
+            tuner = getattr(gemm_interface, name)
+            replace(tuner, "do_bench", call_once)
+            replace(tuner, "_precompile", partial(_compile_unclaimed, tuner))
+        yield
+
+
+def _compile_unclaimed(tuner: Any, *args: Any, configs: list[Any], **kwargs: Any) -> None:
+    """Takes the tiles that no other process is compiling, then waits for the rest."""
+    # A kernel depends on which operands are given and how they lie, and not on their sizes.
+    operands = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    kind = tuner.fn.__name__, [[stride == 1 for stride in t.stride()] for t in operands]
+    for blocking, config in itertools.product((False, True), configs):
+        name = hashlib.sha256(repr((kind, str(config))).encode()).hexdigest()
+        lock = filelock.FileLock(get_cache_path() / f"{name}.claim", blocking=blocking)
+        with contextlib.suppress(filelock.Timeout), lock:
+            tuner._bench(*args, config=config, **kwargs)
 
 
 def layer(model: Model, case: Case) -> Tensor:

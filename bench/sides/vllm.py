@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import itertools
 import json
 import math
 from pathlib import Path
@@ -14,9 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bench.formats import BLOCK, FP8, Quantized
+from bench.formats import BLOCK, Quantized
 from bench.models import Model
-from bench.sides import Layer
+from bench.sides import Layer, vllm_lora
+from bench.sides.stand_ins import swiglu, to_fp8
 from bench.workloads import Case
 
 type Config = dict[str, int]
@@ -61,7 +63,8 @@ def scheme(model: Model) -> tuple[str | None, list[int] | None]:
 
 def configs(model: Model, tokens: int) -> dict[str, Config]:
     """vLLM's default, what it ships for either Hopper card, and three more, without repeats."""
-    (_, experts, top_k, width, expert_width, format), (dtype, block) = model, scheme(model)
+    (_, _, top_k, width, expert_width, format, *_), (dtype, block) = model, scheme(model)
+    experts = model.local_experts
     found = [
         library().get_default_config(tokens, experts, expert_width, width, top_k, dtype, block)
     ]
@@ -77,7 +80,7 @@ def configs(model: Model, tokens: int) -> dict[str, Config]:
     few, many = FEW_ROWS_SWEEP, MANY_FP8_ROWS_SWEEP if model.fp8 else MANY_ROWS_SWEEP
     if format == "int4":
         few, many = FEW_INT4_ROWS_SWEEP, MANY_INT4_ROWS_SWEEP
-    sweep = few if tokens * top_k <= 16 * experts else many
+    sweep = few if tokens * top_k <= 16 * model.experts else many
     found += [dict(zip(FIELDS, values, strict=True)) for values in sweep]
     if format == "int4":
         found = [_for_int4(config, model) for config in found]
@@ -92,74 +95,16 @@ def _for_int4(config: Config, model: Model) -> Config:
     return config
 
 
-@triton.jit
-def _swiglu(pre: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live = columns < width
-    gate = tl.load(pre + 2 * row * width + columns, live).to(tl.float32)
-    up = tl.load(pre + (2 * row + 1) * width + columns, live).to(tl.float32)
-    tl.store(out + row * width + columns, gate * tl.sigmoid(gate) * up, live)
-
-
-def swiglu(pre: Tensor) -> Tensor:
-    """Stands in for vLLM's CUDA activation, whose library is too large for the pack."""
-    rows, width = len(pre), pre.shape[1] // 2
-    out, block = pre.new_empty(rows, width), min(1024, triton.next_power_of_2(width))
-    grid = (rows, triton.cdiv(width, block))
-    _swiglu[grid](pre, out, width, block, num_warps=max(1, block // 256))
-    return out
-
-
-@triton.jit
-def _to_fp8(
-    source: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    groups: tl.tensor,
-    WIDTH: tl.constexpr,
-    GROUP: tl.constexpr,
-    STEP: tl.constexpr,
-    GATED: tl.constexpr,
-) -> None:
-    group = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)[:, None]
-    per_row = (WIDTH + GROUP - 1) // GROUP
-    row, columns = group // per_row, group % per_row * GROUP + tl.arange(0, GROUP)[None, :]
-    live = (group < groups) & (columns < WIDTH)
-    if GATED:
-        gate = tl.load(source + 2 * row * WIDTH + columns, live, 0.0).to(tl.float32)
-        up = tl.load(source + (2 * row + 1) * WIDTH + columns, live, 0.0).to(tl.float32)
-        x = gate * tl.sigmoid(gate) * up
-    else:
-        x = tl.load(source + row * WIDTH + columns, live, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-10) / 448
-    tl.store(values + row * WIDTH + columns, x / scale, live)
-    tl.store(scales + group, scale, group < groups)
-
-
-def to_fp8(source: Tensor, group: int | None, *, gated: bool) -> tuple[Tensor, Tensor]:
-    """Stands in for vLLM's CUDA quantisers, by token or by group. `gated` does SwiGLU first."""
-    rows, width = len(source), source.shape[1] // (2 if gated else 1)
-    group = group or triton.next_power_of_2(width)
-    values, step = source.new_empty(rows, width, dtype=FP8), max(1, 1024 // group)
-    scales = source.new_empty(rows, triton.cdiv(width, group), dtype=torch.float32)
-    grid, warps = (triton.cdiv(scales.numel(), step),), min(16, step * group // 256)
-    _to_fp8[grid](
-        source, values, scales, scales.numel(), width, group, step, gated, num_warps=warps
-    )
-    return values, scales
-
-
 def align(
-    ids: Tensor, experts: int, block: int, *, may_skip: bool
+    ids: Tensor, experts: int, block: int, expert_map: Tensor | None, *, may_skip: bool
 ) -> tuple[Tensor | None, Tensor, Tensor]:
     """The pairs sorted into blocks, each block's expert, and the padded number of rows."""
     pairs = ids.numel()
-    if may_skip and 4 * pairs <= experts:  # vLLM then gives every pair a block of its own.
+    if may_skip and expert_map is None and 4 * pairs <= experts:  # Each pair has its own block.
         return None, ids.view(-1), ids.new_full((1,), pairs * block)
     rows = min(pairs * block, pairs + experts * (block - 1))
     plan = ids.new_empty(rows), ids.new_empty(triton.cdiv(rows, block)), ids.new_empty(1)
-    torch.ops._moe_C.moe_align_block_size(ids, experts, block, *plan, None, None)
+    torch.ops._moe_C.moe_align_block_size(ids, experts, block, *plan, expert_map, None)
     return plan
 
 
@@ -186,32 +131,45 @@ def quantized_gemm(
     )
 
 
-def layer(model: Model, config: Config, case: Case) -> Tensor:
-    x, pairs = case.x, (len(case.x), model.top_k)
+def layer(model: Model, config: Config, lora: vllm_lora.Setup | None, case: Case) -> Tensor:
+    x, pairs, expert_map = case.x, (len(case.x), model.top_k), case.expert_map
     weights = case.logits.new_empty(pairs)
     ids, unused = (x.new_empty(pairs, dtype=torch.int32) for _ in range(2))
     torch.ops._moe_C.topk_softmax(weights, ids, unused, case.logits, True, None, None)
-    plan = align(ids, model.experts, config["BLOCK_SIZE_M"], may_skip=model.format != "int4")
+    block, may_skip = config["BLOCK_SIZE_M"], model.format != "int4"
+    plan = align(ids, model.experts, block, expert_map, may_skip=may_skip)
+    pre, y = (x.new_empty(*pairs, w.shape[1]) for w in (case.w1, case.w2))
 
-    def gemm(rows: Tensor, w: Tensor, *, down: bool) -> Tensor:
-        out, uses_of_row = x.new_empty(*pairs, w.shape[1]), 1 if down else model.top_k
+    def gemm(rows: Tensor, *, down: bool, gated: bool = False) -> None:
+        w, out, uses_of_row = (case.w2, y, 1) if down else (case.w1, pre, model.top_k)
         common = (weights, *plan, down, uses_of_row, config, tl.bfloat16)
         if case.quantized:
-            quantized_gemm(model, rows, case.quantized[down], out, common, gated=down)
+            quantized_gemm(model, rows, case.quantized[down], out, common, gated=gated)
         else:
-            operands = (swiglu(rows) if down else rows, w, out, None, None)
+            operands = (swiglu(rows) if gated else rows, w, out, None, None)
             library().invoke_fused_moe_triton_kernel(*operands, *common, **UNQUANTISED)
-        return out
 
-    y = gemm(gemm(x, case.w1, down=False).flatten(0, 1), case.w2, down=True)
+    if lora is None:
+        gemm(x, down=False)
+        gemm(pre.flatten(0, 1), down=True, gated=True)
+    else:
+        terms = vllm_lora.Terms(lora, case, weights, ids)
+        terms.add(gemm, x, pre, down=False)
+        terms.add(gemm, swiglu(pre.flatten(0, 1)), y, down=True)
     out = torch.empty_like(x)
-    torch.ops._moe_C.moe_sum(y, out, None, None)
+    torch.ops._moe_C.moe_sum(y, out, None if expert_map is None else ids, expert_map)
     return out
 
 
 def variants(model: Model, tokens: int) -> dict[str, Layer]:
     """Labelled by their FIELDS, with vLLM's default first."""
+    found = configs(model, tokens)
+    if not model.adapters:
+        return {label: functools.partial(layer, model, c, None) for label, c in found.items()}
+    label, default = next(iter(found.items()))
+    setups = [(label, vllm_lora.derived(default))]
+    setups += itertools.product(found, vllm_lora.sweep(tokens))
     return {
-        label: functools.partial(layer, model, config)
-        for label, config in configs(model, tokens).items()
+        f"{label} + {setup}": functools.partial(layer, model, found[label], setup)
+        for label, setup in setups
     }

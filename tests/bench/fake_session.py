@@ -3,27 +3,27 @@
 import os
 import time
 
-from bench.floor import Limits
+from bench.floor import Limits, Work
 
 
 class Tuning:
-    def __init__(self, token_counts, train, table):
+    def __init__(self, table):
         self.journal = table
 
-    def tune(self, models):
+    def tune(self, tasks):
         self.journal.write_text("tune\n")
         raise MemoryError("which must not end the run")
 
 
 class Session:
-    def __init__(self, model, tokens, train, table):
-        self.tokens, self.journal = tokens, table
+    def __init__(self, table):
+        self.journal = table
         self.captured, self.spoilt = [], False
 
     def _step(self, step, side=""):
         self.ping()
         with self.journal.open("a") as journal:
-            print(step, file=journal)
+            print(step + "-alone" * (side == "sonic" and step == "capture"), file=journal)
         print("noise from a library", flush=True)
         fault, _, when = side.partition("-in-")
         if when == step and self.tokens == 1:
@@ -38,18 +38,19 @@ class Session:
             raise RuntimeError("illegal memory access")
 
     def describe_card(self):
-        return "a card", Limits(1e6, 1e9), {"jax": "0"}
+        return "a card", 2**40, Limits(1e6, 1e9), {"jax": "0"}
 
-    def compile(self, side):
+    def compile(self, task, side):
+        self.tokens = task.tokens
         self._step("compile", side)
         return 1.5
 
     def choices(self):
         return [{"backend": "pallas", "tactic": "tiles", "source": "table"}]
 
-    def load(self, routing):
-        self.release()
-        return {"touched": 2, "busiest": 1}
+    def load(self, task, routing):
+        self.tokens, self.captured = task.tokens, []
+        return Work(touched=2, rows=2 * task.tokens)
 
     def capture(self, side):
         self._step("capture", side)

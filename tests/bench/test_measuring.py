@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -11,10 +12,11 @@ import pytest
 import torch
 
 import jmoe
-from bench import pack, timing, workloads
+from bench import finetune, pack, timing, workloads
+from bench.__main__ import PEERS
 from bench.checks import check
-from bench.floor import Limits, floor_us
-from bench.models import FORMATS, STANDARD, Model
+from bench.floor import Limits, Work, floor_us
+from bench.models import FORMATS, SHARE, STANDARD, Model, Task
 from bench.session import step
 from bench.sides import SIDES
 from bench.tactics import trace_cell
@@ -40,12 +42,36 @@ def test_the_expected_results_are_the_oracles():
     assert check(SIDES["jmoe"], workloads.expected(case, MODEL.top_k), oracle) < 1e-5
 
 
+def test_the_expected_results_with_adapters_and_a_map_are_the_oracles():
+    [case] = workloads.make_cases(MODEL._replace(shards=2, adapters=3), 40, count=1, device="cpu")
+    x, logits, w1, w2, lora = jax.tree.map(
+        lambda t: t.float().numpy(), (case.x, case.logits, case.w1, case.w2, tuple(case.lora))
+    )
+    oracle = jax.jit(jmoe.reference.fused_moe)(
+        *(x, logits, jmoe.Experts(w1, w2, layout="out_in"), jmoe.Router(MODEL.top_k)),
+        expert_map=case.expert_map.numpy(),
+        lora=jmoe.LoRA(*lora),
+        adapter_ids=case.adapter_ids.numpy(),
+    )
+    oracle = {"out": torch.tensor(jax.device_get(oracle))}
+    assert check(SIDES["jmoe"], workloads.expected(case, MODEL.top_k), oracle) < 1e-5
+    with pytest.raises(ArithmeticError):
+        check(SIDES["vllm"], workloads.expected(case.without_adapters, MODEL.top_k), oracle)
+
+
+def test_a_share_counts_only_its_own_work():
+    [case] = workloads.make_cases(Model("", 4, 2, 8, 8, shards=2), 3, count=1, device="cpu")
+    logits = torch.tensor([[2.0, 0, 1, 0], [2, 0, 0, 1], [0, 0, 1, 2]])
+    case = case._replace(logits=logits, adapter_ids=torch.tensor([5, 6, 7]))
+    assert workloads.routing_statistics([case], 2) == pytest.approx(Work(1, 2, 2, 4 / 3))
+
+
 @pytest.mark.parametrize(
     ("routing", "least", "most"), [("uniform", 1, 2), ("skew-8x", 7.8, 8.2), ("skew-all", 16, 16)]
 )
 def test_the_busiest_experts_load(routing, least, most):
     cases = workloads.make_cases(MODEL, 1024, routing, device="cpu")
-    assert least <= workloads.routing_statistics(cases, MODEL.top_k)["busiest"] <= most
+    assert least <= workloads.routing_statistics(cases, MODEL.top_k).busiest <= most
     assert cases[0].w1.data_ptr() != cases[1].w1.data_ptr()
 
 
@@ -57,9 +83,18 @@ def test_a_wrong_result_is_refused(name, factor):
         check(SIDES["jmoe"], expected | {name: expected[name] * factor}, expected)
 
 
-@pytest.mark.parametrize(("format", "train"), [("bf16", True), *((f, False) for f in FORMATS)])
-def test_the_problems_that_are_tuned_are_those_that_are_timed(format, train, monkeypatch):
-    model = MODEL if format == "bf16" else Model("small", 4, 2, 64, 192, format)
+@pytest.mark.parametrize(
+    "task",
+    [
+        Task(MODEL, 40, train=True),
+        Task(MODEL._replace(shards=2), 40),
+        Task(MODEL._replace(adapters=3), 40),
+        *(Task(Model("small", 4, 2, 64, 192, format), 40) for format in FORMATS),
+    ],
+    ids=str,
+)
+def test_the_problems_that_are_tuned_are_those_that_are_timed(task, monkeypatch):
+    model, _, train = task
     [case] = workloads.make_cases(model, 40, train=train, count=1, device="cpu")
     [layer] = SIDES["jmoe"].variants(model, 40).values()
     monkeypatch.setattr(bucket.Bucket, "_compile", mock.Mock(side_effect=InterruptedError))
@@ -69,9 +104,7 @@ def test_the_problems_that_are_tuned_are_those_that_are_timed(format, train, mon
             step(layer, case)
 
     timed = [key_of(c.problem, c.backend) for c in jmoe.explain(until_compiling, case)]
-    tuned = [
-        key_of(c.problem, c.backend) for c in jmoe.explain(lambda: trace_cell(model, 40, train))
-    ]
+    tuned = [key_of(c.problem, c.backend) for c in jmoe.explain(lambda: trace_cell(task))]
     assert tuned == timed and len(timed) == 1 + train
 
 
@@ -93,12 +126,17 @@ def test_the_grouped_mm_baseline(train, monkeypatch):
 
 
 def test_the_floor():
-    limits, qwen3 = Limits(3.2e6, 790e6), STANDARD[1]
-    assert floor_us(qwen3, 1, 8, limits, train=False) == pytest.approx(23.6, abs=0.05)
-    assert floor_us(qwen3, 8192, 128, limits, train=False) == pytest.approx(783, abs=0.5)
-    assert floor_us(qwen3, 8192, 128, limits, train=True) == pytest.approx(3 * 783, abs=1.5)
+    qwen3, floor = STANDARD[1], functools.partial(floor_us, limits=Limits(3.2e6, 790e6))
+    one, many = Work(touched=8, rows=8), Work(touched=128, rows=8 * 8192)
+    assert floor(Task(qwen3, 1), one) == pytest.approx(23.6, abs=0.05)
+    assert floor(Task(qwen3, 8192), many) == pytest.approx(783, abs=0.5)
+    assert floor(Task(qwen3, 8192, train=True), many) == pytest.approx(3 * 783, abs=1.5)
     fp8 = qwen3._replace(format="fp8_block")
-    assert floor_us(fp8, 8192, 128, limits, train=False) == pytest.approx(783 / 2, abs=0.5)
+    assert floor(Task(fp8, 8192), many) == pytest.approx(783 / 2, abs=0.5)
+    # Each of 8 adapters has 16 * (3 * 2048 + 3 * 768) weights.
+    assert floor(Task(qwen3, 1), one._replace(adapted=8)) == pytest.approx(24.27, abs=0.05)
+    share = Task(SHARE._replace(format="fp8_block"), 128)
+    assert floor(share, Work(touched=32, rows=128)) == pytest.approx(441.5, abs=0.1)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -107,6 +145,15 @@ def test_the_floor_counts_the_bytes_that_are_stored(format):
     [case] = workloads.make_cases(model, 1, count=1, device="cpu")
     stored = [case.w1, case.w2, *(weight.scales for weight in case.quantized or ())]
     assert 1 <= sum(t.nbytes for t in stored) / (2 * model.expert_bytes) < 1.01
+
+
+def test_the_finetuning_step_is_the_same_with_and_without_patch():
+    trainers = finetune.make_trainers(Model("", 4, 2, 64, 48), 8, 4, "cpu")  # It compares them.
+    for trainer in trainers.values():
+        before = {name: p.clone() for name, p in trainer.block.named_parameters()}
+        trainer.step()
+        moved = {n for n, p in trainer.block.named_parameters() if not torch.equal(p, before[n])}
+        assert len(moved) == 4 and all("lora_" in name for name in moved)
 
 
 def test_a_card_that_slows_down_favours_no_side():
@@ -150,6 +197,10 @@ def test_a_pack_keeps_only_what_the_benchmark_calls(tmp_path, monkeypatch):
     )
     with zipfile.ZipFile(tmp_path / "vllm.whl", "w") as wheel:
         wheel.writestr(f"{pack.VLLM_FOLDER}/fused_moe.py", source)
+        limit = "FUSED_MOE_LORA_TWO_KERNEL_MAX_TOKENS"
+        wheel.writestr(f"{pack.VLLM_LORA}/utils.py", f"logger = absent()\n{limit} = 64")
+        kernel = f"import absent\nN: int = 3\ndef kernel(): return {limit} + N\nabsent.register()"
+        wheel.writestr(f"{pack.VLLM_LORA}/fused_moe_lora_op.py", kernel)
         wheel.writestr(pack.VLLM_OPS, "machine code")
         for card in "H200", "A100":
             wheel.writestr(f"{pack.VLLM_FOLDER}/configs/{card}.json", "{}")
@@ -160,7 +211,9 @@ def test_a_pack_keeps_only_what_the_benchmark_calls(tmp_path, monkeypatch):
     monkeypatch.undo()
 
     files = {path.name for path in package.rglob("*.*")}
-    assert files == {"__init__.py", "ops.so", "H200.json"}
+    assert files == {"__init__.py", "lora.py", "ops.so", "H200.json"}
+    exec((package / "lora.py").read_text(), lora := {})
+    assert lora["kernel"]() == 64 + 3
     exec((package / "__init__.py").read_text(), module := {})
     assert module["get_default_config"]() == 7
 
@@ -168,7 +221,7 @@ def test_a_pack_keeps_only_what_the_benchmark_calls(tmp_path, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("train", [False, True], ids=["forward", "train"])
 def test_a_whole_run(tmp_path, train):
-    peers = [n for n, side in SIDES.items() if side.installed() and (side.trains or not train)][1:]
+    peers = [n for n in PEERS if SIDES[n].installed() and (SIDES[n].trains or not train)]
     options = ["--models=8x2x256x128", "--tokens=64", "--routing=uniform,skew-all", "--profile"]
     options += ["--no-tune", f"--peers={','.join(peers)}", *["--train"] * train]
     command = [sys.executable, "-m", "bench", *options, "--json", tmp_path / "run.json"]

@@ -1,24 +1,32 @@
 import copy
 import json
+import random
+from unittest import mock
 
 import pytest
 
 from bench import __main__ as command
-from bench import report, runner
-from bench.models import STANDARD, Model, find_models
+from bench import report, runner, summary
+from bench.models import STANDARD, Model, Task, find_models
 
 MODEL = Model("small", 4, 2, 1000, 500)
 
 
-def run(folder, sides, models=(MODEL,), **options):
-    settings = {"tokens": [1, 2], "routings": ["uniform"], "jobs": 2} | options
+def run(folder, sides, tokens=(1, 2), routings=("uniform",), tasks=None, **options):
+    tasks = tasks or {Task(MODEL, count): dict.fromkeys(routings, sides) for count in tokens}
+    settings = {"jobs": 2} | options
     fakes = {name.lower(): f"tests.bench.fake_session:{name}" for name in ("Tuning", "Session")}
     saved = []
     runner.run(
-        runner.Settings(models, sides=sides, table=folder / "journal", **fakes, **settings),
+        runner.Settings(tasks, table=folder / "journal", **fakes, **settings),
         lambda results: saved.append(copy.deepcopy(results)),
     )
     return saved
+
+
+def cells(arguments):
+    with mock.patch("bench.sides.Side.installed", return_value=True):
+        return command.choose_cells(command.parse(command.make_parser(), arguments.split()))
 
 
 @pytest.fixture(scope="module")
@@ -29,18 +37,34 @@ def results(tmp_path_factory):
 
 
 def test_all_compiling_and_tuning_ends_before_any_timing(tmp_path, capfd):
-    saved = run(tmp_path, ["jmoe"])
+    saved = run(tmp_path, ["sonic", "jmoe"], routings=["uniform", "skew-8x"])
     steps = (tmp_path / "journal").read_text().split()
-    assert steps == ["tune"] + ["compile"] * 2 + ["capture", "race"] * 2
-    assert [len(results["cells"]) for results in saved] == [1, 2]
+    assert (
+        steps == ["tune"] + ["compile"] * 4 + (["capture"] * 2 + ["capture-alone", "race"] * 2) * 2
+    )
+    assert [len(results["cells"]) for results in saved] == [2, 4]
     assert capfd.readouterr().out == ""
+
+
+def test_a_batch_has_a_process_for_each_job_and_fits_in_memory():
+    draw = random.Random(0)
+    tasks = [Task(model, tokens) for model in STANDARD for tokens in (1, 1024, 8192)]
+    jobs = [runner.Job(task, {"uniform": [], "skew-8x": []}) for task in tasks]
+    for job in jobs:
+        job.worker = draw.randrange(5)
+    batches = list(runner.batches(jobs, memory := 6 * 2**30))
+    entries = [entry for batch in batches for entry in batch]
+    assert len(entries) == len(set(entries)) == 2 * len(jobs) > len(batches)
+    for batch in batches:
+        assert len({job.worker for job, _ in batch}) == len(batch)
+        assert len(batch) == 1 or sum(job.task.footprint for job, _ in batch) <= memory
 
 
 @pytest.mark.parametrize("fault", ["raises", "faults", "exits"])
 @pytest.mark.parametrize("step", ["compile", "capture"])
 def test_a_failing_side_costs_only_itself(tmp_path, fault, step):
     bad = f"{fault}-in-{step}"
-    first, second = run(tmp_path, ["jmoe", bad, "peer"])[-1]["cells"]
+    first, second = run(tmp_path, ["jmoe", bad, "peer"], jobs=1)[-1]["cells"]
     assert list(first["sides"]) == ["jmoe", "peer"] and list(first["failures"]) == [bad]
     assert list(second["sides"]) == ["jmoe", bad, "peer"] and not second["failures"]
 
@@ -65,13 +89,55 @@ def test_the_table(results):
 
 
 def test_each_format_meets_bf16_and_the_peers_that_have_it(tmp_path):
-    models = [MODEL._replace(format=format) for format in ("bf16", "fp8_tensor", "mxfp4")]
-    results = run(tmp_path, ["jmoe", "vllm"], models, tokens=[1])[-1]
+    tasks = cells("--models 4x2x1024x512 --format bf16,fp8_tensor,mxfp4 --tokens 1")
+    results = run(tmp_path, None, tasks=tasks)[-1]
     assert not any(cell["failures"] for cell in results["cells"])
     results["cells"][2]["sides"]["jmoe"]["us"] = 16
     _, _, fp8, mxfp4 = (text.replace(" ", "") for text in report.markdown(results).split("Routing"))
-    assert "|floor|jmoe|vllm|vllm/jmoe|bf16/jmoe|" in fp8 and "|3.0|40.0|40.0|1.00|1.00|" in fp8
-    assert "|floor|jmoe|bf16/jmoe|" in mxfp4 and "|1.6|16.0|2.50|" in mxfp4
+    assert "|floor|jmoe|vllm|vllm/jmoe|bf16/jmoe|" in fp8 and "|3.1|40.0|40.0|1.00|1.00|" in fp8
+    assert "|floor|jmoe|bf16/jmoe|" in mxfp4 and "|1.7|16.0|2.50|" in mxfp4
+
+
+def test_sets_of_cells_are_merged_and_share_the_runs_options():
+    arguments = (
+        "--models qwen3 --tokens 1,16 --jobs 3 --pack a --and --format bf16,mxfp4 --models qwen3 "
+        "--tokens 16 --routing uniform,skew-8x --peers invariant --pack b --and --lora"
+    )
+    *_, last = command.parse(command.make_parser(), arguments.split())
+    assert (last.jobs, list(map(str, last.pack))) == (3, ["a", "b"])
+    found = {str(task): entrants for task, entrants in cells(arguments).items()}
+    both = ["jmoe", "invariant"]
+    assert found.pop("qwen3 bf16 T=1") == {"uniform": ["jmoe", "vllm"]}
+    assert found.pop("qwen3 bf16 T=16") == {
+        "uniform": ["jmoe", "vllm", "invariant"],
+        "skew-8x": both,
+    }
+    assert found.pop("qwen3 mxfp4 T=16") == {"uniform": both, "skew-8x": both}
+    assert found == {
+        f"{model} bf16 LoRA T={tokens}": {"uniform": ["jmoe", "vllm", "no_lora"]}
+        for model in ("qwen3", "gpt-oss", "deepseek-tp8")
+        for tokens in (1, 2, 16, 128, 1024)
+    }
+
+
+def test_the_summary_averages_the_cells_that_it_names(tmp_path):
+    tasks = cells(
+        "--models granite,qwen3,olmoe --format bf16,int4 --tokens 1,16 --and --lora --tokens 1 "
+        "--models qwen3 --and --models deepseek-ep8 --format fp8_block --tokens 4096"
+    )
+    results = run(tmp_path, None, tasks=tasks, tune=False)[-1]
+    faster = {("qwen3", "int4", 16): 20, ("olmoe", "int4", 16): 5, ("granite", "int4", 16): 1}
+    for cell in results["cells"]:
+        cell["sides"]["jmoe"]["us"] = faster.get(
+            (cell["model"], cell["format"], cell["tokens"]), 40
+        )
+    lines = summary.markdown(results).replace(" ", "").splitlines()
+    assert "|bf16|vllm/jmoe|6|1.00|1.00|1.00|" in lines
+    assert "|int4butforgranite,T=16and128|bf16/jmoe|2|4.00|2.00|8.00|" in lines
+    assert "|LoRA|jmoe/no_lora|1|0.57|0.57|0.57|" in lines
+    assert "|OneGPU'sshareinfp8_block,T=4096|vllm/jmoe|1|1.00|1.00|1.00|" in lines
+    assert "|olmoe|40.0/40.0|5.0/40.0||" in lines
+    assert "|**vllmoverjmoe**|1.00|8.62|2.94|" in lines
 
 
 def test_saved_runs_are_reported_and_plotted(results, tmp_path, capsys):
@@ -107,6 +173,10 @@ def test_models_by_name_and_by_size():
         ("--format int3", "any of bf16, fp8_tensor"),
         ("--format int4 --train --peers none", "bf16 weights only"),
         ("--format int4 --models 2x1x64x48", "multiples of 64"),
+        ("--lora --train --peers none", "bf16 weights only"),
+        ("--lora --models deepseek-ep8", "whole models"),
+        ("--models 8x2x64x64/3", "must divide E"),
+        ("--tokens 1 --and --tokens x", "from 1 up"),
         ("--json no/such/folder/run.json", "existing folder"),
         ("--no-tune --table absent.json", "does not exist"),
         ("--pack pyproject.toml", "expected an archive"),

@@ -1,0 +1,126 @@
+"""Time a training step of a transformers block with a PEFT adapter, with and without `patch`.
+
+    python -m bench.finetune [--model qwen3] [--tokens 4096] [--rank 16]
+
+The block is Qwen3-MoE's router and experts. A step is its forward pass, the gradients of its input
+and of the adapter, and AdamW's update. Steps run eagerly, so their host time counts.
+"""
+
+import argparse
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import torch_bridge
+from bench import timing
+from bench.__main__ import positive
+from bench.checks import relative_error
+from bench.models import LORA_RANK, Model, find_whole_models
+from bench.results import table
+
+# The default merges the adapter into bf16 weights, and keeps every intermediate in bf16.
+TOLERANCE = 3e-2
+
+
+def make_block(model: Model, rank: int, device: str) -> nn.Module:
+    """With the experts' implementation that transformers picks when it is not told."""
+    import peft
+    from transformers import Qwen3MoeConfig, Qwen3MoeModel
+
+    config = Qwen3MoeConfig(
+        vocab_size=8,
+        hidden_size=model.width,
+        moe_intermediate_size=model.expert_width,
+        num_experts=model.experts,
+        num_experts_per_tok=model.top_k,
+        num_hidden_layers=1,
+        norm_topk_prob=True,
+        initializer_range=model.width**-0.5,
+    )
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    adapter = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=[], target_parameters=targets)
+    torch.manual_seed(0)
+    with torch.device(device), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Unsupported layer type")  # PEFT's, for any experts.
+        block = Qwen3MoeModel._from_config(config, dtype=torch.bfloat16).layers[0].mlp
+        block = peft.get_peft_model(block, adapter)
+    for name, parameter in block.named_parameters():
+        if "lora_B" in name:  # They start at zero, which would leave A no gradient to compare.
+            nn.init.normal_(parameter, std=rank**-0.5)
+    return block
+
+
+class Trainer:
+    def __init__(self, block: nn.Module, x: Tensor) -> None:
+        self.block, self.x = block, x
+        self.adapter = {name: p for name, p in block.named_parameters() if p.requires_grad}
+        self.optimizer = torch.optim.AdamW(self.adapter.values(), lr=1e-6, fused=True)
+
+    def gradients(self) -> dict[str, Any]:
+        """The output, and the gradients of half its squared norm."""
+        x = self.x.detach().requires_grad_()
+        out = self.block(x)
+        out.backward(out.detach())
+        return {"out": out.detach(), "x": x.grad} | {n: p.grad for n, p in self.adapter.items()}
+
+    def step(self) -> None:
+        self.gradients()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def make_trainers(model: Model, tokens: int, rank: int, device: str) -> dict[str, Trainer]:
+    """Transformers' default and the patched block, once their results have proved to agree."""
+    default = make_block(model, rank, device)
+    patched = copy.deepcopy(default)
+    if (report := torch_bridge.patch(patched)).skipped:
+        raise ValueError(f"patch left part of the block alone. {report}")
+    x = torch.randn(1, tokens, model.width, device=device, dtype=torch.bfloat16)
+    trainers = {"transformers": Trainer(default, x), "jmoe": Trainer(patched, x)}
+    expected, actual = (trainer.gradients() for trainer in trainers.values())
+    for name in expected:
+        if not (error := relative_error(actual[name], expected[name])) < TOLERANCE:
+            raise ArithmeticError(f"the two differ in {name}: relative error {error:.2g}")
+    for trainer in trainers.values():
+        trainer.optimizer.zero_grad()
+    return trainers
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.finetune", description=__doc__)
+    parser.add_argument("--model", default="qwen3", help="a name, or sizes as ExKxDxF")
+    parser.add_argument("--tokens", type=positive, default=4096)
+    parser.add_argument("--rank", type=positive, default=LORA_RANK)
+    args = parser.parse_args(argv)
+    try:
+        model, *others = find_whole_models(args.model)
+        if others:
+            raise ValueError(f"--model takes one model, and {args.model} names several")
+        if not torch.cuda.is_available():
+            raise ValueError("this needs a CUDA GPU, and torch finds none")
+        trainers = make_trainers(model, args.tokens, args.rank, "cuda")
+    except ImportError as error:
+        parser.error(f"{error}: pip install transformers peft")
+    except ValueError as error:
+        parser.error(str(error))
+    for trainer in trainers.values():
+        trainer.step()  # The optimizer makes its state.
+    times = timing.race({name: {"only": timing.Eager(t.step)} for name, t in trainers.items()})
+    us = {name: time["only"] for name, time in times.items()}
+    mib = {name: timing.peak_bytes(t.step) / 2**20 for name, t in trainers.items()}
+    rows = [[n, f"{us[n]:.0f}", f"{us[n] / us['jmoe']:.2f}", f"{mib[n]:.0f}"] for n in trainers]
+    default: Any = trainers["transformers"].block
+    print(
+        f"One step of {model.name}'s block at T = {args.tokens} with an adapter of rank "
+        f"{args.rank}, on {torch.cuda.get_device_name()}. Transformers runs its experts by "
+        f"{default.experts.get_base_layer().config._experts_implementation}.\n"
+    )
+    print(table(["Side", "Microseconds", "Over jmoe", "Peak MiB"], rows))
+
+
+if __name__ == "__main__":
+    main()
