@@ -8,7 +8,7 @@ It times the up projection of one GPU's share of DeepSeek-V3, in bf16 and block 
 import argparse
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import torch
@@ -26,46 +26,59 @@ from torch_bridge.launch import Function, device_of
 CALLS = 4
 
 
-def product(lhs: jax.Array, counts: jax.Array, *rhs: jax.Array) -> jax.Array:
-    """`rhs` is a plain weight, or block fp8's values and scales."""
+def product(lhs: Sequence[jax.Array], rhs: Sequence[jax.Array], counts: jax.Array) -> jax.Array:
+    """Each operand is one plain array, or block fp8's values and scales."""
     weight = jmoe.QuantizedWeight("fp8_block", *rhs) if len(rhs) == 2 else rhs[0]
-    return jmoe.masked_matmul(lhs, weight, counts, layout="out_in", backend="pallas")
+    scales = lhs[1] if len(lhs) == 2 else None
+    return jmoe.masked_matmul(
+        lhs[0], weight, counts, lhs_scales=scales, layout="out_in", backend="pallas"
+    )
+
+
+def pad(live: Tensor, rows: int) -> Tensor:
+    """With NaN, which is what bytes of 255 are in each of the dtypes."""
+    padded = live.new_empty(len(live), rows, live.shape[2])
+    padded.view(torch.uint8).fill_(255)
+    padded[:, : live.shape[1]] = live
+    return padded
 
 
 def measure(counts: Sequence[int], paddings: Sequence[int]) -> list[list[object]]:
-    """A row for each format and count. The padding holds NaN."""
+    """A row for each kind of operands and each count."""
     device = torch.device("cuda", torch.cuda.current_device())
     generator, (shape, _) = torch.Generator(device).manual_seed(0), SHARE.shapes
-    stored = formats.draw("fp8_block", shape, formats.BLOCK, generator)
-    plain = torch.stack([stored.decode(expert).bfloat16() for expert in range(shape[0])])
-    weights = {"bf16": [plain], "fp8_block": [stored.values, stored.scales]}
-    sizes = {n: torch.full(shape[:1], n, dtype=torch.int32, device=device) for n in counts}
-    padded = {rows: plain.new_empty(shape[0], rows, shape[2]) for rows in paddings}
-    for lhs in padded.values():
-        lhs.fill_(torch.nan)[:, : max(counts)].normal_(generator=generator)
+    w = formats.draw("fp8_block", shape, formats.BLOCK, generator)
+    plain = torch.stack([w.decode(expert).bfloat16() for expert in range(shape[0])])
+    x = plain.new_empty(shape[0], max(counts), shape[2]).normal_(generator=generator)
+    scales = torch.ones_like(x[:, :, :: formats.BLOCK], dtype=torch.float32)
+    kinds = {
+        "bf16": ([x], [plain]),
+        "fp8 weights": ([x], [w.values, w.scales]),
+        "fp8 rows and weights": ([x.to(formats.FP8), scales], [w.values, w.scales]),
+    }
+    sizes = torch.empty(shape[0], dtype=torch.int32, device=device)
+    calls: dict[str, dict[str, Callable[[], Tensor]]] = {kind: {} for kind in kinds}
     with jmoe.device.target(device_of(device)):
-        functions = {
-            (format, rows): Function(product, lhs, sizes[counts[0]], *weights[format])
-            for format, (rows, lhs) in itertools.product(weights, padded.items())
-        }
-
-    def check(result: Tensor, lhs: Tensor, count: int, fp8: bool) -> None:
-        error = relative_error(result[:, :count], lhs[:, :count] @ plain.mT)
-        if not error < JMOE.tolerance + FP8_ROUNDING * fp8:
-            raise ArithmeticError(f"the result is wrong: relative error {error:.2g}")
+        for (kind, (lhs, rhs)), rows in itertools.product(kinds.items(), paddings):
+            operands = [pad(part, rows) for part in lhs], rhs, sizes
+            calls[kind][str(rows)] = functools.partial(Function(product, *operands), *operands)
 
     found: list[list[object]] = []
-    for format, count in itertools.product(weights, counts):
-        graphs = {}
-        for rows, lhs in padded.items():
-            call = functools.partial(functions[format, rows], lhs, sizes[count], *weights[format])
-            graphs[str(rows)] = {"only": (graph := timing.Graph([call] * CALLS))}
+    for kind, count in itertools.product(kinds, counts):
+        sizes.fill_(count)
+        graphs = {rows: timing.Graph([call] * CALLS) for rows, call in calls[kind].items()}
+        for graph in graphs.values():
             graph.result.fill_(torch.nan)
             graph.replay()
-            check(graph.result, lhs, count, format != "bf16")
-        times = [side["only"] for side in timing.race(graphs).values()]
-        spread = f"{max(times) / min(times):.2f}"
-        found.append([format, count, *(f"{us:.1f}" for us in times), spread])
+            error = relative_error(graph.result[:, :count], x[:, :count] @ plain.mT)
+            if not error < JMOE.tolerance + FP8_ROUNDING * (kind != "bf16"):
+                raise ArithmeticError(f"the result for {kind} is wrong: relative error {error:.2g}")
+        times = [
+            it["only"] for it in timing.race({r: {"only": g} for r, g in graphs.items()}).values()
+        ]
+        found.append(
+            [kind, count, *(f"{us:.1f}" for us in times), f"{max(times) / min(times):.2f}"]
+        )
     return found
 
 
@@ -82,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = measure(args.counts, args.padding)
     print(f"Microseconds on {torch.cuda.get_device_name()}.\n")
     columns = [f"Padded to {padding}" for padding in args.padding]
-    print(table(["Format", "Count", *columns, "Most over least"], rows))
+    print(table(["Operands", "Count", *columns, "Most over least"], rows))
 
 
 if __name__ == "__main__":

@@ -190,6 +190,7 @@ def run(settings: Settings, save: Callable[[Record], None]) -> Record:
     with ThreadPoolExecutor(len(workers)) as pool, contextlib.ExitStack() as cleanup:
         cleanup.callback(_stop, jobs, workers)
         list(pool.map(lambda worker: worker.call("ping"), workers))
+        log.info("started %d processes for %d tasks", len(workers), len(jobs))
         if settings.tune:
             tune(list(settings.tasks), settings)
         compile_all(jobs, workers, pool)

@@ -14,13 +14,11 @@ from torch import Tensor
 
 from torch_bridge import mosaic
 from torch_bridge.dlpack import jax_device, to_jax, to_torch
-from torch_bridge.launch import Program, dense
+from torch_bridge.launch import Program, Shapes, dense
 from torch_bridge.lowering import Schedule, Spec, precision_for
 
 COUNT = Spec((1,), "int32")
 _WEIGHT_ALIGNMENT = 16  # All that TMA needs, and all that a view of a flat parameter may have.
-
-Shapes = Sequence[Sequence[int]]
 
 
 class Launched:
@@ -35,14 +33,21 @@ class Launched:
         self._prepare = [_dense_weight if len(s.shape) == 3 else dense for s in schedule.inputs]
         self.wait = self._program.wait
 
-    def run(self, tensors: Sequence[Tensor], tokens: int, shapes: Shapes) -> list[Tensor]:
-        """`shapes` are those of the first outputs. The rest keep the bucket's."""
+    def run(
+        self, tensors: Sequence[Tensor], tokens: int, shapes: Shapes, spent: int = 0
+    ) -> list[Tensor]:
+        """`shapes` are those of the first outputs. The rest keep the bucket's.
+
+        The last `spent` tensors may be overwritten.
+        """
         inputs = [prepare(tensor) for prepare, tensor in zip(self._prepare, tensors, strict=False)]
         inputs.append(self._counts(tokens))
         program = self._program
         if self._overruns:
             return _trim(program.run(inputs, program.shapes), shapes)
-        return program.run(inputs, [*shapes, *program.shapes[len(shapes) :]])
+        last = range(len(tensors) - spent, len(tensors))
+        donated = tuple(i for i in last if self._prepare[i] is dense) if spent else ()
+        return program.run(inputs, shapes + program.shapes[len(shapes) :], donated)
 
 
 class Jitted:
@@ -57,7 +62,9 @@ class Jitted:
             )
         self.wait = mosaic.workers.submit(lowered.compile).result
 
-    def run(self, tensors: Sequence[Tensor], tokens: int, shapes: Shapes) -> list[Tensor]:
+    def run(
+        self, tensors: Sequence[Tensor], tokens: int, shapes: Shapes, spent: int = 0
+    ) -> list[Tensor]:
         if capturing(self._device):
             raise RuntimeError(
                 "This call runs on JAX's own stream, so a CUDA graph cannot capture it. Only the "

@@ -4,6 +4,8 @@ JAX traces and compiles. Torch owns the stream and every buffer, so a call needs
 synchronisation and can be captured in a CUDA graph.
 """
 
+import functools
+import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -15,7 +17,10 @@ from torch import Tensor
 
 from jmoe.device import Device
 from torch_bridge import mosaic
-from torch_bridge.lowering import ALIGNMENT, Schedule, Spec, lower
+from torch_bridge.lowering import Schedule, Spec, lower
+from torch_bridge.placement import ALIGNMENT, Buffers, Placement, place
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
 def dense(tensor: Tensor, alignment: int = ALIGNMENT) -> Tensor:
@@ -49,7 +54,8 @@ class Program:
         self._compiling = [mosaic.compile_kernel(m, device.index) for m, _ in schedule.launches]
         self._steps: list[tuple[mosaic.Kernel, Callable[..., bytes], Callable[..., Any]]] = []
         self._dtypes = [getattr(torch, spec.dtype) for spec in schedule.outputs]
-        self.shapes = [spec.shape for spec in schedule.outputs]
+        self.shapes = tuple(spec.shape for spec in schedule.outputs)
+        self.placement = functools.lru_cache(maxsize=256)(functools.partial(_place, schedule))
 
     def wait(self) -> None:
         """Blocks until every kernel is loaded, and raises what their compilation raised."""
@@ -59,10 +65,13 @@ class Program:
             for kernel, (_, b) in zip(self._compiling, self.schedule.launches, strict=True)
         ]
 
-    def run(self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    def run(
+        self, tensors: Sequence[Tensor], shapes: Shapes, donated: tuple[int, ...] = ()
+    ) -> list[Tensor]:
         """Launches on `dense` tensors, unchecked, and returns outputs of the given shapes.
 
         Tensors and shapes may be shorter than the schedule's where no kernel touches the rest.
+        The `donated` tensors, which must have their full size, may be overwritten.
         """
         if not self._steps:
             self.wait()
@@ -73,11 +82,13 @@ class Program:
         ]
         buffers = [*tensors, *outputs]
         addresses = [buffer.data_ptr() for buffer in buffers]
-        if schedule.scratch_bytes:
+        places, scratch_bytes = self.placement(shapes, donated)
+        hosts = addresses
+        if scratch_bytes:
             # Freed on return: the allocator reuses it only for later work on this stream.
-            scratch = torch.empty(schedule.scratch_bytes, dtype=torch.uint8, device=device)
-            base = scratch.data_ptr()
-            addresses += [base + offset for offset in schedule.scratch_offsets]
+            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+            hosts = [*addresses, scratch.data_ptr()]
+        addresses += [hosts[host] + offset for host, offset in places]
         stream = current_stream(self._index)
         with self._context:
             for kernel, pack, select in self._steps:
@@ -85,6 +96,16 @@ class Program:
         for source, destination in schedule.copies:
             _copy_bytes(buffers[source], buffers[destination])
         return outputs
+
+
+def _place(schedule: Schedule, shapes: Shapes, donated: tuple[int, ...]) -> Placement:
+    outputs = (spec._replace(shape=s) for spec, s in zip(schedule.outputs, shapes, strict=True))
+    specs = [*schedule.inputs, *outputs]
+    sizes = [math.prod(shape) * getattr(torch, dtype).itemsize for shape, dtype in specs]
+    steps = [*(launch.buffers for launch in schedule.launches), *schedule.copies]
+    counts = len(schedule.inputs), len(schedule.outputs)
+    buffers = Buffers(*counts, [*sizes, *schedule.intermediates], steps, schedule.in_place)
+    return place(buffers, donated)
 
 
 def _copy_bytes(source: Tensor, destination: Tensor) -> None:

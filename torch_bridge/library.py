@@ -1,11 +1,12 @@
 """Registers a computation with torch's dispatcher, autograd and compiler.
 
-Each one becomes a public op and up to three that it is made of:
+Each one becomes a public op and up to four that it is made of:
 
-    jmoe::name            picks one of the next two
-    jmoe::_name           the results; has no Python autograd layer, which decoding cannot afford
-    jmoe::_name_saving    the results, then the residuals for the backward pass
-    jmoe::_name_backward  the gradients that were asked for
+    jmoe::name             picks one of the next two
+    jmoe::_name            the results; has no Python autograd layer, which decoding cannot afford
+    jmoe::_name_saving     the results, then the residuals for the backward pass
+    jmoe::_name_backward   the gradients that were asked for
+    jmoe::_name_consuming  the same in less memory, by overwriting the residuals
 """
 
 import dataclasses
@@ -19,6 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from torch_bridge.donation import take_saved
 
 _LIBRARY = torch.library.Library("jmoe", "DEF")
 
@@ -126,7 +129,7 @@ def _refuse_tangents(op: Op, tensors: tuple[Tensor | None, ...]) -> None:
 
 def _define_saving(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
     count = len(op.tensors)
-    backward_op = _define_backward(op, parameters)
+    backward_ops = {donated: _define_backward(op, parameters, donated) for donated in (False, True)}
 
     def fake(*args: Any) -> list[Tensor]:
         return [*op.results(*args), *_runtime().fake_residuals(op, args)]
@@ -142,9 +145,9 @@ def _define_saving(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
             needed and name in op.differentiable and cotangents[0] is not None
             for name, needed in zip(op.tensors, ctx.needs_input_grad, strict=False)
         ]
-        found, saved = [], ctx.saved_tensors
+        found, (inputs, residuals, donated) = [], take_saved(ctx, count)
         if any(wanted):
-            found = backward_op(cotangents[0], saved[count:], wanted, *saved[:count], *ctx.options)
+            found = backward_ops[donated](cotangents[0], residuals, wanted, *inputs, *ctx.options)
         gradients = iter(found)
         return (*(next(gradients) if w else None for w in wanted), *[None] * len(op.options))
 
@@ -159,16 +162,19 @@ def _define_saving(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
     return getattr(torch.ops.jmoe, f"_{op.name}_saving").default
 
 
-def _define_backward(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
+def _define_backward(op: Op, parameters: str, donated: bool) -> Callable[..., list[Tensor]]:
     def run(cotangent: Tensor, residuals: list[Tensor], wanted: list[bool], *args: Any) -> Any:
         names = tuple(name for name, want in zip(op.tensors, wanted, strict=True) if want)
-        return _runtime().backward(op, args, cotangent, residuals, names)
+        return _runtime().backward(op, args, cotangent, residuals, names, donated=donated)
 
     def fake(cotangent: Tensor, residuals: list[Tensor], wanted: list[bool], *args: Any) -> Any:
         return [t.new_empty(t.shape) for t, want in zip(args, wanted, strict=False) if want]
 
-    schema = f"(Tensor cotangent, Tensor[] residuals, bool[] wanted, {parameters[1:]} -> Tensor[]"
-    name = f"jmoe::_{op.name}_backward"
-    backward = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+    name, mark, mutated = ("consuming", "(a!)", ["residuals"]) if donated else ("backward", "", [])
+    first = f"Tensor cotangent, Tensor{mark}[] residuals, bool[] wanted"
+    schema = f"({first}, {parameters[1:]} -> Tensor[]"
+    backward = torch.library.custom_op(
+        f"jmoe::_{op.name}_{name}", run, mutates_args=mutated, schema=schema
+    )
     backward.register_fake(fake)
     return backward

@@ -1,7 +1,6 @@
 """Lower a JAX function made only of Mosaic GPU kernels to a list of launches. Needs no GPU."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +10,10 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import passmanager
 
-ALIGNMENT = 256  # Bytes. Mosaic GPU promises this of every pointer to LLVM.
 _WIDE = ("int64", "uint64", "float64", "complex128")
+# The first result of this kernel can overwrite the saved pre-activation: each thread reads the
+# elements of that which it then writes, and no others.
+_IN_PLACE = b"jmoe_hidden_gradient"
 
 
 class Spec(NamedTuple):
@@ -38,16 +39,16 @@ class Launch(NamedTuple):
 class Schedule:
     """Launches over numbered buffers: the inputs, then the outputs, then the intermediates.
 
-    Intermediates lie at `scratch_offsets` in one allocation. An output that repeats an input or an
-    earlier output is copied after the launches, so that no two tensors share memory.
+    An output that repeats an input or an earlier output is copied after the launches, so that no
+    two tensors share memory.
     """
 
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
-    scratch_offsets: tuple[int, ...]
-    scratch_bytes: int
+    intermediates: tuple[int, ...]  # Their bytes.
     launches: tuple[Launch, ...]
     copies: tuple[tuple[int, int], ...]  # (source, destination)
+    in_place: tuple[tuple[int, int], ...]  # (intermediate, input that it may overwrite if donated)
 
 
 def precision_for(specs: Sequence[Spec]) -> Any:
@@ -83,7 +84,7 @@ def _schedule(block: Any, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -
                 )
         return [owner[value] for value in values]
 
-    kernels = []
+    kernels, in_place = [], []
     for op in operations:
         if _name(op) in ("mosaic_gpu_v2", "AllocateBuffer"):
             owner.update((value, value) for value in op.results)
@@ -95,19 +96,25 @@ def _schedule(block: Any, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -
                 raise ValueError("A kernel that writes to an operand cannot run on torch's stream.")
             module = op.attributes["mhlo.backend_config"]["module"].value_bytes
             kernels.append((module, owners([*op.operands, *op.results])))
+            if _IN_PLACE in module:
+                alike = [value for value in op.operands if value.type == op.results[0].type]
+                in_place += [(op.results[0], value) for value in owners(alike)]
 
     visible = [*block.arguments, *owners(returned.operands)]
     used = dict.fromkeys(value for _, values in kernels for value in values)
     scratch = [value for value in used if value not in visible]
     number = [*visible, *scratch].index
-    *offsets, total = itertools.accumulate(map(_aligned_bytes, scratch), initial=0)
     return Schedule(
         inputs=inputs,
         outputs=outputs,
-        scratch_offsets=tuple(offsets),
-        scratch_bytes=total,
+        intermediates=tuple(map(_bytes, scratch)),
         launches=tuple(Launch(module, tuple(map(number, values))) for module, values in kernels),
         copies=tuple((number(v), index) for index, v in enumerate(visible) if number(v) != index),
+        in_place=tuple(
+            (number(result), number(operand))
+            for result, operand in in_place
+            if result in scratch and number(operand) < len(inputs)
+        ),
     )
 
 
@@ -130,6 +137,5 @@ def _is_view(op: Any) -> bool:
     return False
 
 
-def _aligned_bytes(value: Any) -> int:
-    size = math.prod(value.type.shape) * math.ceil(value.type.element_type.width / 8)
-    return max(1, math.ceil(size / ALIGNMENT)) * ALIGNMENT
+def _bytes(value: Any) -> int:
+    return math.prod(value.type.shape) * math.ceil(value.type.element_type.width / 8)

@@ -16,6 +16,7 @@ from torch_bridge import ahead
 from torch_bridge.bucket import PER_TOKEN, Bucket, Signature, bucket_for
 from torch_bridge.computations import COMPUTATIONS
 from torch_bridge.executables import capturing
+from torch_bridge.launch import Shapes
 from torch_bridge.library import Op
 from torch_bridge.lowering import Spec
 
@@ -31,7 +32,7 @@ class _Site(NamedTuple):
     bucket: Bucket
     tokens: int
     results: list[Tensor]  # On the meta device.
-    shapes: list[tuple[int, ...]]
+    shapes: Shapes
 
 
 def forward(op: Op, args: Sequence[Any], keep: bool = False) -> list[Tensor]:
@@ -52,7 +53,13 @@ def forward(op: Op, args: Sequence[Any], keep: bool = False) -> list[Tensor]:
 
 
 def backward(
-    op: Op, args: Sequence[Any], cotangent: Tensor, residuals: list[Tensor], wanted: tuple[str, ...]
+    op: Op,
+    args: Sequence[Any],
+    cotangent: Tensor,
+    residuals: list[Tensor],
+    wanted: tuple[str, ...],
+    *,
+    donated: bool = False,
 ) -> list[Tensor]:
     (bucket, tokens, results, _), tensors = _locate(op, args)
     sources = [args[op.tensors.index(name)] for name in wanted]
@@ -69,7 +76,8 @@ def backward(
     executable = bucket.backward(scope, wanted)
     if ahead.warming:
         ahead.note(bucket.signature, tokens, wanted, lambda other: other.backward(scope, wanted))
-    return executable.run([*tensors, *extras], tokens, [source.shape for source in sources])
+    shapes = tuple(source.shape for source in sources)
+    return executable.run([*tensors, *extras], tokens, shapes, len(residuals) * donated)
 
 
 def fake_residuals(op: Op, args: Sequence[Any]) -> list[Tensor]:
@@ -105,7 +113,7 @@ def _site(op: Op, options: tuple[Any, ...], *metadata: _Metadata) -> _Site:
     bucket = bucket_for(signature.with_tokens(bucket_of(signature.tokens)))
     tensors = [m and torch.empty(m[0], dtype=m[1], device="meta") for m in metadata]
     results = op.results(*tensors, *options)
-    return _Site(bucket, signature.tokens, results, [tuple(result.shape) for result in results])
+    return _Site(bucket, signature.tokens, results, tuple(tuple(r.shape) for r in results))
 
 
 def _signature(op: Op, options: tuple[Any, ...], metadata: Sequence[_Metadata]) -> Signature:

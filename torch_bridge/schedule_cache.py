@@ -64,8 +64,8 @@ def _decode(data: bytes) -> Schedule:
     return Schedule(
         inputs=tuple(Spec(tuple(shape), dtype) for shape, dtype in fields["inputs"]),
         outputs=tuple(Spec(tuple(shape), dtype) for shape, dtype in fields["outputs"]),
-        scratch_offsets=tuple(fields["scratch_offsets"]),
-        scratch_bytes=fields["scratch_bytes"],
+        intermediates=tuple(fields["intermediates"]),
         launches=tuple(Launch(base64.b64decode(m), tuple(b)) for m, b in fields["launches"]),
         copies=tuple((source, destination) for source, destination in fields["copies"]),
+        in_place=tuple((result, operand) for result, operand in fields["in_place"]),
     )

@@ -75,7 +75,9 @@ def test_no_tokens_give_zeros(place):
 
 def test_only_what_is_asked_for_is_computed(monkeypatch):
     asked, backward = [], runtime.backward
-    monkeypatch.setattr(runtime, "backward", lambda *a: asked.append(a[-1]) or backward(*a))
+    monkeypatch.setattr(
+        runtime, "backward", lambda *a, **k: asked.append(a[-1]) or backward(*a, **k)
+    )
     x, w1, w2, logits = CPU.layer(5)
     moe(x.requires_grad_(), w1, w2, logits).sum().backward()
     assert asked == [("x",)]

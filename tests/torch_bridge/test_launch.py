@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import struct
 from concurrent.futures import Future
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import torch
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.device import H100
-from tests.torch_bridge.oracle import CPU, E, K, Place, leaves
+from tests.torch_bridge.oracle import CPU, HIDDEN, E, K, Place, leaves
 from tests.torch_bridge.variants import quantized
 from torch_bridge import (
     bucket,
@@ -23,6 +24,7 @@ from torch_bridge import (
     launch,
     moe_align_block_size,
     mosaic,
+    placement,
     schedule_cache,
 )
 from torch_bridge.lowering import Spec, lower
@@ -72,7 +74,7 @@ def test_a_function_of_pytrees(place, stand_in):
     assert torch.equal(outputs["result"], x.flatten() + 2)
     assert torch.equal(outputs["again"], x.reshape(1, -1) + 2)
     assert torch.equal(outputs["flags"], x > 9)
-    assert function.program.schedule.scratch_bytes == 512
+    assert function.program.schedule.intermediates == (512,)
     with pytest.raises(ValueError, match="int64"):
         function(inputs | {"x": x.long()})
 
@@ -181,3 +183,16 @@ def test_every_op_is_made_of_kernels_alone(launches, op):
         out.sum().backward()
     assert forward > 0
     assert (len(launches) > forward) == (op != "align")
+
+
+def test_a_backward_pass_that_may_overwrite_needs_no_scratch(launches):
+    """Its weights are larger than its rows, as a real layer's are."""
+    tensors, saved = leaves(*HALF.layer(8)), []
+    out = fused_moe(*tensors, K)
+    with mock.patch.object(
+        launch, "place", lambda *a: saved.append(placement.place(*a)) or saved[-1]
+    ):
+        torch.autograd.grad(out, tensors, out.detach(), retain_graph=True)
+        torch.autograd.grad(out, tensors, out.detach())
+    kept, donated = saved
+    assert kept.scratch_bytes >= 8 * K * 2 * HIDDEN * 2 and donated.scratch_bytes == 0

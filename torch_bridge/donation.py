@@ -1,0 +1,52 @@
+"""Whether a backward pass may overwrite what its forward pass saved.
+
+It may if the memory would otherwise go straight back to torch's allocator. That is proved from the
+storage's count of owners, so it holds whatever hooks, checkpoints or users did with the tensors.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def take_saved(ctx: Any, kept: int) -> tuple[tuple[Tensor, ...], list[Tensor], bool]:
+    """The first `kept` saved tensors, the others, and whether only the caller now holds those."""
+    saved = ctx.saved_tensors
+    inputs, residuals = saved[:kept], list(saved[kept:])
+    if not residuals or not _is_last_use(residuals):
+        return inputs, residuals, False
+    del saved
+    ctx.maybe_clear_saved_tensors()
+    # Whoever still holds one of the tensors that were saved now shows as a second owner.
+    residuals = [residual.detach() for residual in residuals]
+    return inputs, residuals, all(map(_is_sole_owner, residuals))
+
+
+def _is_last_use(residuals: Sequence[Tensor]) -> bool:
+    """Nothing may repeat this pass: a retained graph, a trace or a CUDA graph's replay."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch._C._autograd._get_current_graph_task_keep_graph()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(type(residual) is not Tensor or residual.is_meta for residual in residuals)
+        or (residuals[0].is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _is_sole_owner(tensor: Tensor) -> bool:
+    # Memory that torch did not allocate cannot be resized, and has owners that it cannot count.
+    return tensor.untyped_storage().resizable() and _owners(tensor) == _SOLE
+
+
+def _owners(tensor: Tensor) -> tuple[int, int]:
+    """Python's holders of a storage share one object, which torch counts once."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+_SOLE = _owners(torch.empty(1, device="cpu"))
