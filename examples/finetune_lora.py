@@ -52,7 +52,7 @@ def new_adapter(experts: jmoe.Experts, rank: int) -> jmoe.LoRA:
 @jax.jit
 def loss(lora: jmoe.LoRA, layer: jmoe.Layer, x: Array, target: Array) -> Array:
     """The mean of the tokens' squared relative errors."""
-    y, target = layer(x, lora=lora, backend="xla").astype(jnp.float32), target.astype(jnp.float32)
+    y, target = layer(x, lora=lora).astype(jnp.float32), target.astype(jnp.float32)
     return jnp.mean(jnp.sum((y - target) ** 2, axis=-1) / jnp.sum(target**2, axis=-1))
 
 

@@ -14,6 +14,7 @@ from jmoe.pallas import tactic as tactics
 from jmoe.pallas.gradient_epilogue import with_gradient
 from jmoe.pallas.intrinsics import SPAN
 from jmoe.pallas.launch import Target
+from jmoe.pallas.lora import tactic as adapted
 from jmoe.pallas.routing_gradient import logits_gradient
 from jmoe.problem import Problem
 from jmoe.routing import Routing
@@ -28,10 +29,11 @@ class PallasBackend:
         return "interpret" if self.interpret else "pallas"
 
     def tactic_type(self, problem: Problem) -> type:
-        return tactics.tactic_type(problem)
+        return (adapted if problem.adapters else tactics).tactic_type(problem)
 
     def candidates(self, problem: Problem) -> Sequence[Any]:
-        return heuristic.candidates(problem)
+        tiled = heuristic.candidates(problem)
+        return adapted.candidates(problem, tiled) if problem.adapters else tiled
 
     def unavailable(self, device: Device) -> str | None:
         # A CPU may still compile for a GPU, so it is refused only when a call is lowered for it.
@@ -44,8 +46,6 @@ class PallasBackend:
             return reason
         if problem.x_format and not (problem.w1_format and problem.w1_format.fp8):
             return "the kernels multiply an fp8 lhs only by fp8 weights"
-        if problem.adapters:
-            return "there are no kernels for LoRA adapters"
         if problem.dtype not in ("bfloat16", "float16"):
             return f"the kernels take bfloat16 and float16, not {problem.dtype}"
         if problem.model % SPAN or problem.hidden % SPAN:
@@ -53,7 +53,11 @@ class PallasBackend:
             return f"the kernels need widths that are multiples of {SPAN}, not {widths}"
         if problem.activation is not None and (found := _activation_obstacle(problem)):
             return f"{found}, which cannot go into a kernel's epilogue"
-        return None if tactic is None else tactics.illegal(problem, tactic)
+        if tactic is None:
+            return None
+        if problem.adapters and (reason := adapted.illegal(problem, tactic)):
+            return reason
+        return tactics.illegal(problem, tactic)
 
     def target(self, card: Device) -> Target:
         if self.interpret:

@@ -7,6 +7,7 @@ from typing import cast
 from jax import Array
 
 from jmoe.experts import w1_arrays
+from jmoe.lora import Factor as AdapterFactor
 from jmoe.operands import Gradients, LayerOperands, MaskedOperands, MatmulOperands, Saved
 from jmoe.pallas.bias_gradient import bias_gradient
 from jmoe.pallas.combine import Terms, combine
@@ -15,6 +16,8 @@ from jmoe.pallas.forward import flat_rows, gating_of, groups_of
 from jmoe.pallas.gemm import Inputs, gemm
 from jmoe.pallas.gradient_epilogue import Derived, Differentiate
 from jmoe.pallas.launch import Target
+from jmoe.pallas.lora.adapters import Adapters, plus_term
+from jmoe.pallas.lora.low_rank import Outputs
 from jmoe.pallas.plan import Pairs
 from jmoe.pallas.projection import transposed_weights
 from jmoe.pallas.routing_gradient import WeightTerms, logits_gradient, weights_gradient
@@ -66,7 +69,7 @@ def matmul(
 
 @dataclasses.dataclass
 class _Layer:
-    """A method for each gradient, named as in `Gradients`, and the two GEMMs that they share."""
+    """A method for each gradient, named as in `Gradients`, and the stages that they share."""
 
     operands: LayerOperands
     saved: Saved
@@ -78,34 +81,59 @@ class _Layer:
 
     def __post_init__(self) -> None:
         self.experts, self.early = self.operands.experts, self.problem.weight_on_input
-        routing, self.plan = self.saved.routing
+        routing, self.plan, self.shrunk = self.saved.routing
         self.routing = cast(Routing, routing or self.operands.routing)
         self.groups = Groups(self.plan.sizes)
         self.row_weights = RowWeights(self.routing.weights, self.plan.pair_of_row)
+        self.gating = gating_of(self.problem)
+        self.adapters = Adapters(
+            self.operands,
+            self.routing.ids,
+            self.plan,
+            self.gating,
+            self.problem,
+            self.tactic,
+            self.target,
+        )
+        self.w1_transposed = transposed_weights(w1_arrays(self.experts), self.experts.layout)
+        self.w2_transposed = transposed_weights([self.experts.w2], self.experts.layout)
+
+    @functools.cached_property
+    def down_term(self) -> Outputs:
+        """The adapters' part of the hidden rows' gradient, and the shrunk cotangent."""
+        rows = self._gathered(self.cotangent)
+        return self.adapters.term("down", rows, self.w2_transposed, keep="a2" in self.wanted)
+
+    @functools.cached_property
+    def up_term(self) -> Outputs:
+        """Their part of `d_rows`, if that is needed, and the shrunk `d_pre`."""
+        needed = self.wanted & ({"x", "weights", "logits"} if self.early else {"x"})
+        upcoming, rows = self.w1_transposed if needed else None, Rows(self.derived.d_pre)
+        return self.adapters.term("up", rows, upcoming, keep="a1" in self.wanted)
 
     @functools.cached_property
     def derived(self) -> Derived:
         early, wanted = self.early, self.wanted
         routing = bool(wanted & {"weights", "logits"})
         outputs = Derived(
-            d_pre=bool(wanted & {"x", "bias1"}) or (routing if early else "w1" in wanted),
+            d_pre=bool(wanted & {"x", "bias1", "a1", "b1"})
+            or (routing if early else "w1" in wanted),
             weighted_d_pre=early and "w1" in wanted,
-            hidden="w2" in wanted,
+            hidden=bool(wanted & {"w2", "a2"}),
             d_weight=routing and not early,
         )
-        gating = gating_of(self.problem)
         epilogue = Differentiate(
-            self.saved.pre_activation, self.row_weights, gating, early, outputs
+            self.saved.pre_activation, self.row_weights, self.gating, early, outputs
         )
-        weights = transposed_weights([self.experts.w2], self.experts.layout)
-        inputs = Inputs(self._gathered(self.cotangent), weights, self.groups, epilogue)
+        inputs = Inputs(self._gathered(self.cotangent), self.w2_transposed, self.groups, epilogue)
+        inputs = plus_term(inputs, self.down_term.term)
         return gemm(inputs, self.tactic.down, self.cotangent.dtype, self.target, "hidden_gradient")
 
     @functools.cached_property
     def d_rows(self) -> Array:
         """The gradient of each row's input, before the weight under `weight_on_input`."""
-        weights = transposed_weights(w1_arrays(self.experts), self.experts.layout)
-        inputs = Inputs(Rows(self.derived.d_pre), weights, self.groups, Store())
+        inputs = Inputs(Rows(self.derived.d_pre), self.w1_transposed, self.groups, Store())
+        inputs = plus_term(inputs, self.up_term.term)
         return gemm(inputs, self.tactic.up, self.cotangent.dtype, self.target, "input_gradient")
 
     def x(self) -> Array:
@@ -124,6 +152,24 @@ class _Layer:
     def w2(self) -> Array:
         factors = Factor.of(Rows(self.derived.hidden)), Factor.of(self._gathered(self.cotangent))
         return self._weight_gradient(*factors, self.tactic.w2)
+
+    def a1(self) -> AdapterFactor:
+        rows, weights = (
+            self._gathered(self.operands.x),
+            self.routing.weights if self.early else None,
+        )
+        return self.adapters.gradient("a1", self.up_term.shrunk, rows, weights)
+
+    def b1(self) -> AdapterFactor:
+        rows, weights = Rows(self.derived.d_pre), self.routing.weights if self.early else None
+        return self.adapters.gradient("b1", self.shrunk[0], rows, weights)
+
+    def a2(self) -> AdapterFactor:
+        return self.adapters.gradient("a2", self.down_term.shrunk, Rows(self.derived.hidden), None)
+
+    def b2(self) -> AdapterFactor:
+        rows, weights = self._gathered(self.cotangent), None if self.early else self.routing.weights
+        return self.adapters.gradient("b2", self.shrunk[1], rows, weights)
 
     def bias1(self) -> Array:
         assert self.experts.bias1 is not None

@@ -12,6 +12,7 @@ from jmoe.pallas.cost import streams
 from jmoe.pallas.epilogue import Activate, Gating, Store, StoreAndZeroTail
 from jmoe.pallas.gemm import Inputs, gemm
 from jmoe.pallas.launch import Target
+from jmoe.pallas.lora.adapters import Adapters, plus_term
 from jmoe.pallas.plan import Plan, route_and_sort, sort_by_expert
 from jmoe.pallas.projection import forward_weights
 from jmoe.pallas.quant.activations import Live, rows_for
@@ -29,6 +30,7 @@ def layer(
     x, experts, gating = operands.x, operands.experts, gating_of(problem)
     routing, plan = _route_and_sort(operands, problem, target)
     groups = Groups(plan.sizes)
+    adapters = Adapters(operands, routing.ids, plan, gating, problem, tactic, target)
 
     on_input = RowWeights(routing.weights, plan.pair_of_row) if experts.weight_on_input else None
     streamed = streams(problem, tactic.up, problem.hidden)
@@ -36,21 +38,23 @@ def layer(
     streamed = streams(problem, tactic.down, problem.model)
     w2 = forward_weights([experts.w2], experts.layout, streamed=streamed)
 
-    live = Live(len(x), operands.live_tokens)
-    tokens = rows_for(w1_arrays(experts), Rows(x, plan.pair_of_row, problem.top_k), live, target)
+    live, gathered = Live(len(x), operands.live_tokens), Rows(x, plan.pair_of_row, problem.top_k)
+    tokens = rows_for(w1_arrays(experts), gathered, live, target)
+    term, shrunk1 = adapters.term("up", gathered, w1, keep, on_input and on_input.weights)
     affine = Affine(experts.bias1, on_input, gating.offsets)
     up = Inputs(tokens, w1, groups, Activate(gating, keep), affine, upcoming=w2)
-    hidden, pre_activation = gemm(up, tactic.up, x.dtype, target, "up")
+    hidden, pre_activation = gemm(plus_term(up, term), tactic.up, x.dtype, target, "up")
 
     live = dataclasses.replace(live, row_of_pair=plan.row_of_pair)
     rows = rows_for([experts.w2], Rows(hidden), live, target)
+    term, shrunk2 = adapters.term("down", Rows(hidden), w2, keep)
     down = Inputs(rows, w2, groups, Store(), Affine(experts.bias2), early=True)
-    y = gemm(down, tactic.down, x.dtype, target, "down")
+    y = gemm(plus_term(down, term), tactic.down, x.dtype, target, "down")
 
     on_output = None if experts.weight_on_input else routing.weights
     out = combine(Terms(y, plan.row_of_pair, on_output, operands.live_tokens), len(x), target)
     computed = None if isinstance(operands.routing, Routing) else routing
-    return out, Saved(pre_activation, (computed, plan)) if keep else None
+    return out, Saved(pre_activation, (computed, plan, (shrunk1, shrunk2))) if keep else None
 
 
 def matmul(operands: MatmulOperands, tactic: MatmulTactic, target: Target) -> Array:

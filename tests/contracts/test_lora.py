@@ -1,4 +1,4 @@
-"""Adapters, against the oracle with merged weights. Only the XLA backend has them."""
+"""Adapters, against the oracle with merged weights."""
 
 import dataclasses
 import functools
@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 import jmoe
 from jmoe import device
+from jmoe.backends import BACKENDS
+from jmoe.pallas.lora.tactic import LowRank
 from tests.layers import (
     assert_close,
     assert_forward,
@@ -24,7 +26,7 @@ from tests.layers import (
     poisoned,
     train,
 )
-from tests.quantized import with_adapters, with_variants
+from tests.quantized import problem_of, with_adapters, with_variants
 
 SMALL = {"model": 24, "hidden": 40, "count": 4, "dtype": "float32"}
 IDS = np.arange(19, dtype=np.int32) % 4 - 1  # More adapters than K, every one in use, and none.
@@ -42,6 +44,58 @@ def test_each_token_gets_its_own_adapter():
 
     assert_trained(train(CASE, "xla"), CASE)
     check()
+
+
+KERNELS = [
+    pytest.param("interpret", marks=pytest.mark.slow),
+    pytest.param("pallas", marks=pytest.mark.gpu),
+]
+# The options of `make_case`, then those of `with_adapters`.
+FORMS = {
+    "whole": ({"biases": True}, {"ranks": (4, 4)}),
+    "halves": (
+        {"gate": "last", "weight_on_input": True, "choices": 4},
+        {"ranks": (4, 0), "pairs": ["a1"], "shared": ["b1"], "dtype": "float32"},
+    ),
+    "interleaved": (
+        {"gate": "interleaved", "dtype": "float16"},
+        {"ranks": (3, 0), "pairs": ["a1", "b1"], "dtype": "bfloat16"},
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_the_kernels_train_adapters_and_feel_no_unused_one(kernels, form):
+    options, adapters = FORMS[form]
+    tokens = 7  # The interpreter affords only these, and ranks of one chunk.
+    if kernels == "pallas":
+        tokens, adapters = 700, adapters | {"ranks": [9 * rank for rank in adapters["ranks"]]}
+    ids = np.arange(tokens, dtype=np.int32) % 6 - 1
+    case = make_case(tokens, model=64, hidden=64, count=2, **options)
+    clean = with_adapters(case, np.where(ids == 1, 2, ids), count=4, **adapters)
+    if "choices" in options:
+        clean = clean._replace(expert_map=np.int32([1, -1, 0, -1]))
+    case = clean._replace(lora=jax.tree.map(lambda array: poisoned(array, 1), clean.lora))
+    results = train(case, kernels)
+    assert_trained(results, clean)
+    assert_zero(jax.tree.map(lambda array: array[1], results["lora"]))
+    if kernels == "pallas":
+        assert_same_bits(train(case, kernels), results)
+
+
+@pytest.mark.gpu
+def test_a_tokens_bits_depend_on_no_tactic_and_no_neighbour():
+    ids = np.arange(300, dtype=np.int32) % 4 - 1
+    case = with_adapters(make_case(300, model=2240, hidden=320), ids, ranks=(16, 40))
+    y = jax.device_get(call(case, backend="pallas", batch_invariant=True))
+    assert_forward(y, case)
+    alone = call(case.take([6]), backend="pallas", batch_invariant=True)
+    assert_same_bits(alone, y[6:7])
+    shapes = {"up_lora": LowRank(32, 1, 2), "down_lora": LowRank(8, 4, 4, True)}
+    tactic = dataclasses.replace(BACKENDS["pallas"].candidates(problem_of(case))[0], **shapes)
+    spoiled = case._replace(x=poisoned(case.x, slice(0, None, 3)))
+    assert_same_bits(call(spoiled, backend="pallas", tactic=tactic)[1::3], y[1::3])
 
 
 def test_the_oracle_merges_as_the_formula_says():
@@ -83,12 +137,14 @@ def test_one_projection_of_fp8_experts_with_no_gate():
     assert_forward(run(case), case)
 
 
-def test_adapters_that_no_token_chose_are_not_felt():
-    without = jax.device_get(run(CASE._replace(lora=None)))
-    spoiled = CASE._replace(lora=jax.tree.map(lambda array: poisoned(array, ...), CASE.lora))
+def test_adapters_that_no_token_chose_are_not_felt(compiled_backend):
+    run = functools.partial(call, backend=compiled_backend)
+    case = CASE if compiled_backend == "xla" else with_adapters(make_case(biases=True), IDS)
+    without = jax.device_get(run(case._replace(lora=None)))
+    spoiled = case._replace(lora=jax.tree.map(lambda array: poisoned(array, ...), case.lora))
     for ids in np.full(19, -1, np.int32), np.full(19, 3, np.int32), np.full(19, 2**32, np.int64):
         assert_close(run(spoiled._replace(adapter_ids=ids)), without, 1e-6)
-    assert_same_bits(run(CASE._replace(lora=jmoe.LoRA(None, None, None, None))), without)
+    assert_same_bits(run(case._replace(lora=jmoe.LoRA(None, None, None, None))), without)
 
 
 def test_a_gpus_spare_steps_leave_an_unused_adapters_gradient_zero():
@@ -149,5 +205,3 @@ def test_other_mistakes():
         run(CASE._replace(lora=None), adapter_ids=IDS)
     with pytest.raises(TypeError, match=r"lora must be a jmoe\.LoRA"):
         run(CASE._replace(lora=(A1, B1, A2, B2)))
-    with pytest.raises(ValueError, match="no kernels for LoRA"):
-        call(with_adapters(make_case(), IDS), backend="pallas")

@@ -11,7 +11,7 @@ import jmoe
 from bench.models import STANDARD, TOKENS
 from tests.layers import Case, call, make_case, pull_back
 from tests.pallas.offline import lower_for_h100
-from tests.quantized import with_variants
+from tests.quantized import with_adapters, with_variants
 
 # No work for XLA: declarations, calls, a view of the same bytes, and an uninitialised buffer.
 FREE = {"sdy.mesh", "func.func", "func.call", "func.return", "stablehlo.reshape", "AllocateBuffer"}
@@ -98,6 +98,32 @@ def test_quantised_experts_and_their_gradients_are_kernels_alone():
     assert stages(train, case)[1:5] == ["plan", "quantize", "up", "down"]
 
 
+def train_adapters(case):
+    def layer(x, lora):
+        return call(case._replace(x=x, lora=lora))
+
+    return jax.vjp(layer, case.x, case.lora)[1](case.cotangent)
+
+
+def adapted(tokens, **options):
+    return with_adapters(make_case(tokens), jax.ShapeDtypeStruct((tokens,), "int8"), **options)
+
+
+def test_a_small_batch_takes_one_more_kernel_for_each_adapted_projection():
+    found = operations(lower_for_h100(call, case := adapted(2, ranks=(4, 4))))
+    names = [name.removeprefix("jmoe_") for name, _ in found]
+    assert names == ["route_and_plan", "up_lora", "up", "down_lora", "down", "combine"]
+    # Only that lets the up GEMM load them early.
+    assert {case.experts.w1.shape, (5,)} <= {*dict(found)["jmoe_up_lora"]}
+
+
+def test_adapters_train_by_kernels_alone_with_no_weight_gradient():
+    found = stages(train_adapters, adapted(600, ranks=(16, 4), shared=["a1"], dtype="float32"))
+    assert "weight_gradient" not in found
+    assert found.count("factor_gradient") == 4
+    assert {"batches", "up_lora_gradient", "down_lora_gradient", "add_portions"} <= {*found}
+
+
 def test_masked_matmul_and_its_gradients_are_kernels_alone():
     def both(lhs, rhs, counts):
         out, vjp = jax.vjp(functools.partial(jmoe.masked_matmul, counts=counts), lhs, rhs)
@@ -151,8 +177,23 @@ CELLS = [
 
 @pytest.mark.parametrize(("model", "function", "tokens"), CELLS)
 def test_the_benchmarks_kernels_spill_no_registers(model, function, tokens, monkeypatch, capfd):
+    assert_no_spills(function, real_case(model, tokens), monkeypatch, capfd)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("function", "tokens"), [(call, 1), (call, 1024), (train_adapters, 4096)])
+def test_adapters_spill_no_registers(function, tokens, monkeypatch, capfd):
+    model = STANDARD[1]
+    shapes = [s for _, out, width in model.shapes for s in ((16, width), (out, 16))]
+    lora = jmoe.LoRA(*(jax.ShapeDtypeStruct((8, model.experts, *s), "float32") for s in shapes))
+    ids = jax.ShapeDtypeStruct((tokens,), "int32")
+    case = real_case(model, tokens)._replace(lora=lora, adapter_ids=ids)
+    assert_no_spills(function, case, monkeypatch, capfd)
+
+
+def assert_no_spills(function, case, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    lower_for_h100(function, real_case(model, tokens)).compile()
+    lower_for_h100(function, case).compile()
     report = "".join(capfd.readouterr())
     spills = dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", report))
     assert any(kernel.startswith("jmoe_up") for kernel in spills), report

@@ -5,15 +5,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tests.torch_bridge import oracle
-from tests.torch_bridge.oracle import CPU, assert_close, placed
+from tests.torch_bridge.oracle import CPU, GPU, assert_close, placed
 from tests.torch_bridge.variants import adapters, merged_experts, quantized
 from torch_bridge import fused_experts, triton_ref
 
 # More adapters than K, none, and one that would narrow to a valid id.
 CHOSEN = torch.tensor([2, -1, 0, 1, 2**32, 2])
 FORMS = ("pairs", "shared", "fused", "down only")
-
-pytestmark = pytest.mark.filterwarnings("ignore:jmoe is using its slower XLA backend")
 
 
 @pytest.mark.parametrize(("place", "form"), placed(FORMS, FORMS[:1]))
@@ -43,6 +41,22 @@ def test_gradients_of_gate_and_up_pairs_on_four_bits(place):
         return merged_experts(x, *exact, *routing, (factors[:2], factors[2:], None, None), chosen)
 
     oracle.assert_same_gradients(layer, expected, [*a1, *b1], place.tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [5, 300])  # Neither fills its bucket.
+def test_a_graph_follows_overwritten_ids_and_slots(tokens):
+    tensors, lora = GPU.routed(tokens), adapters("fused", GPU)
+    chosen = torch.zeros(tokens, dtype=torch.int32, device="cuda")
+    fused_experts(*tensors, lora=lora, adapter_ids=chosen)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = fused_experts(*tensors, lora=lora, adapter_ids=chosen)
+    for _ in range(3):
+        chosen.random_(-1, 3)
+        for factor, fresh in zip(lora, adapters("fused", GPU), strict=True):
+            factor.copy_(fresh)
+        graph.replay()
+        assert_close(out, merged_experts(*tensors, lora, chosen), GPU.tolerance)
 
 
 def test_adapters_that_no_token_takes_are_not_read():

@@ -11,6 +11,7 @@ Ordinary `jnp` arithmetic works on both, and on ordinary scalars beside them. Ev
 a twin in plain Pallas for the interpreter, and a GPU test holds each pair equal.
 """
 
+from jmoe.pallas.intrinsics.bulk import prefetch_run
 from jmoe.pallas.intrinsics.codes import (
     Runs,
     byte_stages,
@@ -60,8 +61,11 @@ from jmoe.pallas.intrinsics.tiles import (
     mark_last_copy_streamed,
     store_transposed,
 )
+from jmoe.pallas.intrinsics.warp_mma import QUAD, QUADS, Lines, add_products
 
 __all__ = [
+    "QUAD",
+    "QUADS",
     "ROW_THREADS",
     "SLAB_ROWS",
     "SPAN",
@@ -69,8 +73,10 @@ __all__ = [
     "THREADS",
     "WARP",
     "WARPS",
+    "Lines",
     "Ref",
     "Runs",
+    "add_products",
     "arrive_when_gathered",
     "assign",
     "byte_stages",
@@ -91,6 +97,7 @@ __all__ = [
     "pack",
     "per_thread",
     "prefetch",
+    "prefetch_run",
     "reciprocal",
     "release_next_kernel",
     "require_cuda",

@@ -1,0 +1,1 @@
+"""The kernels for LoRA adapters. `adapters.py` puts them into a layer."""

@@ -1,0 +1,176 @@
+"""The gradient of a factor: `shrunk.T @ rows`, summed over the rows of each adapter and expert.
+
+A block takes some columns of one chunk of one matrix. It sifts the expert's rows for those of its
+adapter and adds them in the plan's order. Where that would leave too few blocks, as for a matrix
+that all experts share, each takes a portion of the rows and a second kernel adds the portions up.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jmoe.pallas import intrinsics
+from jmoe.pallas.intrinsics import QUAD, QUADS, SPAN, THREADS, WARPS, Lines, Ref
+from jmoe.pallas.launch import Target, block_index, launch
+from jmoe.pallas.lora.batches import Choices, Member, number, quad_and_place, tally_type
+from jmoe.pallas.lora.factors import CHUNK, Owner, Piece, Pieces, Run, transposed
+from jmoe.pallas.plan import Plan
+from jmoe.pallas.rows import Rows
+from jmoe.pallas.schedule import Groups
+from jmoe.pallas.warp import divide, divide_up, warp_and_lane
+
+_PIECE = SPAN // QUADS  # Elements in a thread's 16 bytes.
+_BREADTH = WARPS * SPAN  # A block's columns.
+_DEPTH = 8  # Rows that a thread keeps in flight. The interpreter's time follows a program's length.
+_RANKS = CHUNK // QUADS  # Those of a chunk that a quad holds.
+_RESIDENT = 4  # Blocks that an SM needs to hide their loads' latency.
+
+
+class Summands(NamedTuple):
+    shrunk: Array  # [T * K, ranks], as the low-rank kernel keeps them.
+    rows: Rows
+    weights: Array | None  # [T, K]: a weight for each pair's product.
+    plan: Plan
+    choices: Choices
+
+
+class _Scratch(NamedTuple):
+    starts: Ref
+    tally: Ref
+    members: Ref  # [2, 128]: the row and the pair of each that passed the sieve.
+
+
+def factor_gradient(summands: Summands, pieces: Pieces, target: Target) -> Array:
+    """For the array that all of the `pieces` lie in. An unused matrix gets zeros."""
+    first, like = pieces[0], pieces[0].array
+    grid = *like.shape[:2], first.chunks, pl.cdiv(first.stop - first.start, _BREADTH)
+    windows = summands.rows.count // (like.shape[1] * THREADS)
+    portions = max(min(_RESIDENT * target.cores // math.prod(grid), windows), 1)
+    bare = [dataclasses.replace(piece, array=None) for piece in pieces]  # type: ignore[arg-type]
+
+    def body(summands: Summands, out_gmem: Ref, scratch: _Scratch) -> None:
+        portion, adapter, expert, chunk, band = _coordinates(block_index(), (portions, *grid))
+        intrinsics.follow_previous_kernel()
+        Groups(summands.plan.sizes).write_starts(scratch.starts, summands.rows.count)
+        stop = scratch.starts.shape[0] - 1 if first.shared else expert + 1
+        start, end = scratch.starts[expert], scratch.starts[stop]
+        length = divide_up(end - start, portions)
+        start += portion * length
+        end, depth = jnp.minimum(start + length, end), 2 if target.interpret else _DEPTH
+        block = _Block(summands, scratch, depth, adapter, chunk, start, end)
+        for piece in (dataclasses.replace(piece, array=out_gmem) for piece in bare):
+            col = piece.start + band * _BREADTH + warp_and_lane()[0] * SPAN
+            block.run(piece, Owner(portion * grid[0] + adapter, expert), col)
+
+    shape, dtype = (
+        (portions * grid[0], *like.shape[1:]),
+        jnp.float32 if portions > 1 else like.dtype,
+    )
+    starts = Groups(summands.plan.sizes).table_type()
+    sums = launch(
+        body,
+        summands,
+        jax.ShapeDtypeStruct(shape, dtype),
+        _Scratch(starts, tally_type(), plgpu.SMEM((2, THREADS), jnp.int32)),
+        name="factor_gradient",
+        target=target,
+        blocks=portions * math.prod(grid),
+    )
+    if portions == 1:
+        return sums
+    return _add_portions(sums.reshape(portions, -1), like.dtype, target).reshape(like.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    summands: Summands
+    scratch: _Scratch
+    depth: int
+    adapter: Array
+    chunk: Array
+    start: Array  # Of the rows to sift.
+    end: Array
+
+    def run(self, piece: Piece, owner: Owner, col: Array) -> None:
+        """Each warp takes the 64 columns from its `col`."""
+
+        def add_window(window: Array, sums: list[Array]) -> list[Array]:
+            count = self._sift(self.start + window * THREADS)
+            add = functools.partial(self._add_rows, piece, col, count)
+            return lax.fori_loop(0, divide_up(count, QUAD * self.depth), add, sums)
+
+        zeros = [intrinsics.pack([jnp.float32(0)] * 2 * _PIECE)] * _RANKS
+        windows = divide_up(jnp.maximum(self.end - self.start, 0), THREADS)
+        sums = lax.fori_loop(0, windows, add_window, zeros)
+        quad, place = quad_and_place()
+        ranks = Run(self.chunk * CHUNK + quad * _RANKS, _RANKS)
+        cols = Run(col + place * 2 * _PIECE, 2 * _PIECE)
+        piece.write(owner, ranks, cols, [*map(intrinsics.unpack, sums)])
+
+    def _sift(self, first: Array) -> Array:
+        """Lists the adapter's rows among the 128 from `first`, and counts them."""
+        row = first + intrinsics.thread_index()
+        pair = intrinsics.load(self.summands.plan.pair_of_row, row, where=row < self.end)
+        chosen = self.summands.choices.of(pair, row < self.end) == self.adapter
+        # `number` waits for every thread, so the previous list has been read.
+        place, count = number(chosen, self.scratch.tally)
+        for field, value in enumerate((row, pair)):
+            intrinsics.assign(self.scratch.members, field, place, value=value, where=chosen)
+        intrinsics.sync_threads()
+        return count
+
+    def _add_rows(
+        self, piece: Piece, col: Array, count: Array, step: Array, sums: list[Array]
+    ) -> list[Array]:
+        (shrunk, rows, weights, *_), (quad, place) = self.summands, quad_and_place()
+        rank, col = (piece.first_chunk + self.chunk) * CHUNK + quad * _RANKS, col + quad * _PIECE
+        narrow, wide = [], []
+        for index in ((step * self.depth + i) * QUAD + place for i in range(self.depth)):
+            live = index < count
+            row, pair = (
+                intrinsics.load(self.scratch.members, f, index, where=live) for f in (0, 1)
+            )
+            source, where = Member(row, pair, live).place_in(rows), live & (col < piece.stop)
+            wide.append(intrinsics.load(rows.array, source, col, where=where, width=_PIECE))
+            narrow.append(intrinsics.load(shrunk, row, rank, where=live, width=_RANKS))
+            if weights is not None:
+                narrow[-1] *= intrinsics.load(weights, *divide(pair, weights.shape[1]), where=live)
+        left, right = (transposed([*map(intrinsics.unpack, side)]) for side in (narrow, wide))
+        return intrinsics.add_products(
+            sums, Lines(left, jnp.float32), Lines(right, rows.array.dtype)
+        )
+
+
+def _coordinates(index: Array, shape: tuple[int, ...]) -> list[Array]:
+    found = []
+    for size in reversed(shape):
+        index, place = divide(index, size)
+        found.append(place)
+    return found[::-1]
+
+
+def _add_portions(portions: Array, dtype: Any, target: Target) -> Array:
+    """The sum over the first of two axes, in order."""
+    count, size = portions.shape
+
+    def body(portions_gmem: Ref, out_gmem: Ref, _: object) -> None:
+        first = (block_index() * THREADS + intrinsics.thread_index()) * _PIECE
+        intrinsics.follow_previous_kernel()
+
+        def add(i: Array, total: Array) -> Array:
+            return total + intrinsics.load(
+                portions_gmem, i, first, where=first < size, width=_PIECE
+            )
+
+        total = lax.fori_loop(0, count, add, intrinsics.pack([jnp.float32(0)] * _PIECE))
+        intrinsics.store(out_gmem, first, value=total, where=first < size, run=SPAN // _PIECE)
+
+    out_type, blocks = jax.ShapeDtypeStruct((size,), dtype), pl.cdiv(size, THREADS * _PIECE)
+    return launch(body, portions, out_type, name="add_portions", target=target, blocks=blocks)

@@ -1,0 +1,159 @@
+"""Where the kernels find an adapter's two factors, whatever arrays they came in.
+
+Each factor is a matrix of ranks by columns: `a` has the projection's inputs for columns, and `b`
+its outputs. It is a sum of pieces, which are zero elsewhere. Gate and up adapters of their own make
+two pieces of `a` with ranks of their own, and a `b` that is block diagonal.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jmoe.checks import static
+from jmoe.lora import Factor
+from jmoe.pallas import intrinsics
+from jmoe.pallas.epilogue import Gating
+from jmoe.pallas.intrinsics import SPAN
+from jmoe.pallas.warp import divide
+
+CHUNK = 16  # Ranks that the kernels take at a time. A piece's are padded to whole chunks.
+
+Grid = Sequence[Sequence[Array]]  # Thread scalars, by rank and then by column.
+
+
+class Run(NamedTuple):
+    """A thread's `length` indices. With a stride of 1, `first` is a multiple of `length`."""
+
+    first: Array
+    length: int
+    stride: int = 1
+
+
+class Owner(NamedTuple):
+    """Whose matrices are meant. Where not `present` they read as zeros."""
+
+    adapter: Array
+    expert: Array
+    present: Any = True
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """Columns `start` to `stop` of a factor, or with a `parity` every other one of them."""
+
+    array: Array  # [L, E or 1, rank, columns] if `rank_first`, else with the last two exchanged.
+    rank_first: bool = static()
+    first_chunk: int = static()
+    start: int = static()
+    stop: int = static()
+    parity: int | None = static(default=None)
+    packed: bool = static(default=False)  # Whether the array holds this piece's columns alone.
+
+    @property
+    def rank(self) -> int:
+        return self.array.shape[2 if self.rank_first else 3]
+
+    @property
+    def chunks(self) -> int:
+        return pl.cdiv(self.rank, CHUNK)
+
+    @property
+    def shared(self) -> bool:
+        return self.array.shape[1] == 1
+
+    def read(self, owner: Owner, ranks: Run, cols: Run) -> Grid:
+        """Zero outside the piece. `ranks` count from its first."""
+        grid: list[list[Any]] = [[None] * cols.length for _ in range(ranks.length)]
+        for places, index, where in self._accesses(owner, ranks, cols):
+            width = len(places) if len(places) > 1 else None
+            loaded = intrinsics.load(self.array, *index, where=where, width=width)
+            values = intrinsics.unpack(loaded) if width else [loaded]
+            for (i, j), value in zip(places, values, strict=True):
+                grid[i][j] = value
+        return grid
+
+    def write(self, owner: Owner, ranks: Run, cols: Run, grid: Grid) -> None:
+        """The inverse of `read`."""
+        for places, index, where in self._accesses(owner, ranks, cols):
+            values = [grid[i][j] for i, j in places]
+            value = intrinsics.pack(values) if len(values) > 1 else values[0]
+            intrinsics.store(self.array, *index, value=value, where=where)
+
+    def prefetch(self, owner: Owner, worker: Array, workers: int) -> None:
+        """Starts to bring one worker's share of the owner's matrix into L2."""
+        height, width = self.array.shape[2:]
+        share = SPAN * pl.cdiv(height * width, SPAN * workers)
+        count = (height * width - worker * share).clip(max=share)
+        index = *self._matrix(owner), *divide(worker * share, width)
+        intrinsics.prefetch_run(self.array, *index, count=count, where=owner.present & (count > 0))
+
+    def _matrix(self, owner: Owner) -> tuple[Any, Any]:
+        return owner.adapter, 0 if self.shared else owner.expert
+
+    def _accesses(
+        self, owner: Owner, ranks: Run, cols: Run
+    ) -> Iterator[tuple[list[tuple[int, int]], tuple[Any, ...], Array]]:
+        """The widest aligned ones: the places that each has in a grid, its index and its mask."""
+        down, across = (
+            (1, cols.length) if self.rank_first else (math.gcd(ranks.length, self.rank), 1)
+        )
+        by_rank = {i: self._rank(ranks.first + i, owner) for i in range(0, ranks.length, down)}
+        by_col = {j: self._col(cols.first + j * cols.stride) for j in range(0, cols.length, across)}
+        for i, j in itertools.product(by_rank, by_col):
+            (rank, has_rank), (col, has_col) = by_rank[i], by_col[j]
+            places = list(itertools.product(range(i, i + down), range(j, j + across)))
+            index = (rank, col) if self.rank_first else (col, rank)
+            yield places, (*self._matrix(owner), *index), has_rank & has_col
+
+    def _rank(self, rank: Array, owner: Owner) -> tuple[Array, Array]:
+        return rank, owner.present & (rank < self.rank) if self.rank % CHUNK else owner.present
+
+    def _col(self, col: Array) -> tuple[Array, Array]:
+        """Its index in the array, and whether the piece has it."""
+        if self.parity is None:
+            return col - self.start if self.packed else col, col < self.stop
+        return col >> 1 if self.packed else col, (col < self.stop) & (col & 1 == self.parity)
+
+
+Pieces = tuple[Piece, ...]
+
+
+def pieces_of(a: Factor, b: Factor, gating: Gating | None) -> tuple[Pieces, Pieces]:
+    """Those of a projection's two factors. A pair's come in its order."""
+    arrays = jax.tree.leaves(a)
+    chunks = [0, pl.cdiv(arrays[0].shape[2], CHUNK)][: len(arrays)]
+    a_pieces = tuple(
+        Piece(array, True, chunk, 0, array.shape[3])
+        for array, chunk in zip(arrays, chunks, strict=True)
+    )
+    if not isinstance(a, tuple) and not isinstance(b, tuple):
+        return a_pieces, (Piece(b, False, 0, 0, b.shape[2]),)
+    assert gating is not None
+
+    def half(i: int, chunk: int) -> Piece:
+        array, packed = (b[i], True) if isinstance(b, tuple) else (b, False)
+        if gating.gate == "interleaved":
+            return Piece(array, False, chunk, 0, gating.outputs, i, packed)
+        start = gating.offsets[i]
+        return Piece(array, False, chunk, start, start + gating.hidden, None, packed)
+
+    return a_pieces, (half(0, chunks[0]), half(1, chunks[-1]))
+
+
+def chunk_count(pieces: Pieces) -> int:
+    return max(piece.first_chunk + piece.chunks for piece in pieces)
+
+
+def column_count(pieces: Pieces) -> int:
+    return max(piece.stop for piece in pieces)
+
+
+def transposed(grid: Grid) -> Grid:
+    return list(zip(*grid, strict=True))

@@ -1,0 +1,293 @@
+"""A projection's low-rank term: rows are shrunk by one factor, and then expanded by the other.
+
+A block takes a batch of rows with one expert and adapter. Each factor is used once, so it goes from
+global memory straight to the tensor cores' registers. The warps share out the inputs, add up their
+sums through shared memory, and then share out the outputs.
+
+The backward pass is this kernel with the factors exchanged.
+"""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jmoe.checks import static
+from jmoe.pallas import intrinsics
+from jmoe.pallas.intrinsics import QUAD, QUADS, THREADS, WARPS, Lines, Ref
+from jmoe.pallas.launch import Target, block_index, launch, warpgroup_index
+from jmoe.pallas.lora.batches import Batch, Batches, quad_and_place
+from jmoe.pallas.lora.factors import (
+    CHUNK,
+    Piece,
+    Pieces,
+    Run,
+    chunk_count,
+    column_count,
+    transposed,
+)
+from jmoe.pallas.lora.tactic import LowRank
+from jmoe.pallas.rows import Rows
+from jmoe.pallas.warp import divide, warp_and_lane
+from jmoe.pallas.weights import Weights
+
+_PIECE = 8  # Elements in a thread's 16 bytes.
+_STRIP = QUAD * _PIECE  # Columns in one product.
+_STRIPS = 4  # That a warp keeps in flight. The interpreter's time follows a program's length.
+_MOST_STRANDS = 16  # The warps of the largest block.
+_RANKS = CHUNK // QUAD  # Those of a chunk that a thread holds for its row.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """With `early` the kernel finds and prefetches its factors while the one before it still runs.
+
+    That is safe only for `Singles` that an earlier stage took too. `upcoming` is as in the GEMM.
+    """
+
+    rows: Rows
+    batches: Batches
+    shrink: Pieces
+    expand: Pieces  # With none there is no term.
+    weights: Array | None = None  # [T, K]: the term's, for each pair.
+    upcoming: tuple[Weights | None, Array] | None = None  # The next GEMM's weights and groups.
+    early: bool = static(default=False)
+    exact: bool = static(default=False)  # Whether to work to float32's precision, the term too.
+
+
+class Outputs(NamedTuple):
+    """In the plan's order, and zero in rows that have no adapter."""
+
+    term: Any
+    shrunk: Any  # float32, with each piece's ranks padded to whole chunks.
+
+
+class _Scratch(NamedTuple):
+    partial_smem: Ref  # [lines, strands, 128]
+    shrunk_smem: Ref  # [chunks, lines, 128]. In both, each lane has four ranks of its quad's row.
+    barrier: Ref
+
+
+def low_rank(inputs: Inputs, shape: LowRank, keep: bool, target: Target, name: str) -> Outputs:
+    """The term, and with `keep` the shrunk rows too."""
+    count, lines, chunks = inputs.rows.count, inputs.batches.lines, chunk_count(inputs.shrink)
+    dtype, term, shrunk = jnp.float32 if inputs.exact else inputs.rows.array.dtype, None, None
+    if inputs.expand:
+        term = jax.ShapeDtypeStruct((count, column_count(inputs.expand)), dtype)
+    else:
+        shape = dataclasses.replace(shape, splits=1)
+    if keep:
+        shrunk = jax.ShapeDtypeStruct((count, chunks * CHUNK), jnp.float32)
+
+    def body(inputs: Inputs, outputs: Outputs, scratch: _Scratch) -> None:
+        slot, split = divide(block_index(), shape.splits)
+        block = _Block(shape, 1 if target.interpret else _STRIPS, split, inputs, outputs, scratch)
+        if not inputs.early:
+            intrinsics.follow_previous_kernel()
+        inputs.batches.for_each(slot, block.run)
+
+    scratch = _Scratch(
+        plgpu.SMEM((lines, _MOST_STRANDS, THREADS), jnp.float32),
+        plgpu.SMEM((chunks, lines, THREADS), jnp.float32),
+        plgpu.Barrier(num_arrivals=shape.warpgroups),
+    )
+    return launch(
+        body,
+        inputs,
+        Outputs(term, shrunk),
+        scratch,
+        name=name,
+        target=target,
+        blocks=inputs.batches.slots * shape.splits,
+        warpgroups=shape.warpgroups,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    shape: LowRank
+    strips: int
+    split: Array
+    inputs: Inputs
+    outputs: Outputs
+    scratch: _Scratch
+
+    @property
+    def warps(self) -> int:
+        return WARPS * self.shape.warpgroups
+
+    @property
+    def warp(self) -> Array:
+        return warpgroup_index() * WARPS + warp_and_lane()[0]
+
+    def run(self, batch: Batch) -> None:
+        inputs = self.inputs
+        worker, workers = self.split * self.warps + self.warp, self.shape.splits * self.warps
+        if self.shape.prefetch:
+            owner = batch.owner._replace(present=batch.owner.present & (warp_and_lane()[1] == 0))
+            for piece in inputs.shrink + inputs.expand:
+                piece.prefetch(owner, worker, workers)
+        if inputs.early:
+            intrinsics.follow_previous_kernel()
+        for pieces in _alike(inputs.shrink, "first_chunk"):
+            pl.loop(0, chunk_count(pieces) - pieces[0].first_chunk)(
+                functools.partial(self._shrink, batch, pieces)
+            )
+        for pieces in _alike(inputs.expand, "start"):
+            self._expand(batch, pieces, worker, workers)
+
+    def _shrink(self, batch: Batch, pieces: Pieces, chunk: Array) -> None:
+        """The inputs are summed in strands that the widths alone fix, whichever warp takes each."""
+        spans = pl.cdiv(pieces[0].stop - pieces[0].start, self.strips * _STRIP)
+        strands, lane = min(spans, _MOST_STRANDS), warp_and_lane()[1]
+
+        @pl.loop(0, pl.cdiv(strands, self.warps))
+        def _(turn: Array) -> None:
+            strand = turn * self.warps + self.warp
+            where = strand < strands
+
+            def add_span(piece: Piece, step: Array, sums: list[Array]) -> list[Array]:
+                col = piece.start + (step * strands + strand) * (self.strips * _STRIP)
+                return self._add_inputs(
+                    batch, piece, chunk, jnp.where(where, col, piece.stop), sums
+                )
+
+            sums = _fold(pieces, lambda _: pl.cdiv(spans, strands), add_span, _zeros(batch, _RANKS))
+            for line, total in enumerate(sums):
+                index = line, strand, lane * _RANKS
+                intrinsics.store(
+                    self.scratch.partial_smem, *index, value=total, where=where, run=32
+                )
+
+        self._synchronise()
+        add_up = functools.partial(self._add_strands, batch, pieces[0].first_chunk + chunk, strands)
+        pl.when(warpgroup_index() == 0)(add_up)
+        self._synchronise()
+
+    def _add_inputs(
+        self, batch: Batch, piece: Piece, chunk: Array, first: Array, sums: list[Array]
+    ) -> list[Array]:
+        rows, (quad, place) = self.inputs.rows, quad_and_place()
+        ranks = Run(chunk * CHUNK + quad * (CHUNK // QUADS), CHUNK // QUADS)
+        sources = [(m.place_in(rows), m.live & batch.owner.present) for m in batch.members]
+        operands = []
+        for col in (first + place * _PIECE + strip * _STRIP for strip in range(self.strips)):
+            inside = col < piece.stop
+            loaded = [
+                intrinsics.load(rows.array, source, col, where=live & inside, width=_PIECE)
+                for source, live in sources
+            ]
+            factor = piece.read(batch.owner, ranks, Run(col, _PIECE))
+            left = Lines([*map(intrinsics.unpack, loaded)], rows.array.dtype)
+            operands.append((left, Lines(factor, piece.array.dtype)))
+        for left, right in operands:
+            sums = intrinsics.add_products(sums, left, right, self.inputs.exact)
+        return sums
+
+    def _add_strands(self, batch: Batch, chunk: Array, strands: int) -> None:
+        """Each warp takes a line."""
+        (line, lane), (partial_smem, shrunk_smem, _) = warp_and_lane(), self.scratch
+        where, own = line < len(batch.members), lane * _RANKS
+        terms = (
+            intrinsics.load(partial_smem, line, strand, own, where=where, width=_RANKS)
+            for strand in range(strands)
+        )
+        total = functools.reduce(operator.add, terms)
+        intrinsics.store(shrunk_smem, chunk, line, own, value=total, where=where, run=32)
+        if self.outputs.shrunk is not None:
+            col = chunk * CHUNK + quad_and_place()[1] * _RANKS
+            for i, member in enumerate(batch.members):
+                where = member.live & (line == i) & (self.split == 0)
+                intrinsics.store(
+                    self.outputs.shrunk, member.row, col, value=total, where=where, run=QUAD
+                )
+
+    def _expand(self, batch: Batch, pieces: Pieces, worker: Array, workers: int) -> None:
+        start, stop, place = pieces[0].start, pieces[0].stop, quad_and_place()[1]
+        strips = min(self.strips, 2 * _STRIPS // len(batch.members))
+        weights = [self._weight(member.pair, member.live) for member in batch.members]
+
+        @pl.loop(0, pl.cdiv(stop - start, workers * strips * _STRIP))
+        def _(turn: Array) -> None:
+            first = start + (turn * workers + worker) * (strips * _STRIP)
+            cols = [first + strip * _STRIP for strip in range(strips)]
+            add_chunk = functools.partial(self._add_ranks, batch, cols)
+            sums = _fold(pieces, lambda p: p.chunks, add_chunk, [_zeros(batch, _PIECE)] * strips)
+            for col, totals in zip(cols, sums, strict=True):
+                own, inside = col + place * _PIECE, col < stop
+                for member, weight, total in zip(batch.members, weights, totals, strict=True):
+                    value = _in_order(total, pieces[0])
+                    value = value if weight is None else value * weight
+                    where = member.live & inside
+                    intrinsics.store(
+                        self.outputs.term, member.row, own, value=value, where=where, run=QUAD
+                    )
+
+    def _add_ranks(
+        self, batch: Batch, cols: list[Array], piece: Piece, chunk: Array, sums: list[list[Array]]
+    ) -> list[list[Array]]:
+        ranks = Run(chunk * CHUNK + quad_and_place()[1] * _RANKS, _RANKS)
+        factors = [piece.read(batch.owner, ranks, _columns(col, piece)) for col in cols]
+        chunk, own = piece.first_chunk + chunk, warp_and_lane()[1] * _RANKS
+        shrunk = [
+            intrinsics.load(self.scratch.shrunk_smem, chunk, line, own, width=_RANKS)
+            for line in range(len(batch.members))
+        ]
+        left = Lines([*map(intrinsics.unpack, shrunk)], jnp.float32)
+        return [
+            intrinsics.add_products(
+                totals, left, Lines(transposed(factor), piece.array.dtype), self.inputs.exact
+            )
+            for totals, factor in zip(sums, factors, strict=True)
+        ]
+
+    def _weight(self, pair: Array, where: Array) -> Array | None:
+        if (weights := self.inputs.weights) is None:
+            return None
+        return intrinsics.load(weights, *divide(pair, weights.shape[1]), where=where)
+
+    def _synchronise(self) -> None:
+        plgpu.barrier_arrive(self.scratch.barrier)
+        plgpu.barrier_wait(self.scratch.barrier)
+
+
+def _columns(first: Array, piece: Piece) -> Run:
+    """Those of a strip that the thread's quad loads. Neighbouring quads read neighbouring bytes."""
+    quad, count = quad_and_place()[0], _STRIP // QUADS
+    if piece.rank_first:
+        return Run(first + quad * count, count)
+    return Run(first + (quad >> 1) * _PIECE + (quad & 1), count, stride=2)
+
+
+def _in_order(product: Array, piece: Piece) -> Array:
+    """A thread's part of a product with `_columns`, as eight consecutive outputs."""
+    if piece.rank_first:
+        return product
+    values = intrinsics.unpack(product)
+    pairs = zip(values[: _PIECE // 2], values[_PIECE // 2 :], strict=True)
+    return intrinsics.pack([*itertools.chain(*pairs)])
+
+
+def _alike(pieces: Pieces, field: str) -> Iterator[Pieces]:
+    return (tuple(alike) for _, alike in itertools.groupby(pieces, operator.attrgetter(field)))
+
+
+def _zeros(batch: Batch, width: int) -> list[Array]:
+    return [intrinsics.pack([jnp.float32(0)] * width)] * len(batch.members)
+
+
+def _fold[T](
+    pieces: Pieces, steps: Callable[[Piece], int], add: Callable[[Piece, Array, T], T], sums: T
+) -> T:
+    for piece in pieces:
+        sums = lax.fori_loop(0, steps(piece), functools.partial(add, piece), sums)
+    return sums
