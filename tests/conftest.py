@@ -8,13 +8,19 @@ import subprocess
 # These must be set before JAX starts a backend.
 # Several xdist workers, and torch, share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Tests spend far longer compiling than running. XLA's older CPU emitters take half the time.
-QUICK_COMPILES = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
-if not shutil.which("nvidia-smi"):
+# Tests spend far longer compiling than running, and XLA's older CPU emitters take half the time.
+if shutil.which("nvidia-smi"):
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+    )
+else:
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
+    )
     # The CUDA plugin then loads without a driver, which compiling for an H100 relies on.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    QUICK_COMPILES += " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
 import hypothesis
 import jax

@@ -114,7 +114,7 @@ def test_a_token_feels_no_other_token_and_no_other_expert(compiled_backend):
 
 
 @pytest.mark.parametrize("variant", ["fp8_tensor", "fp8_block-halves-static"])
-def test_zero_experts_tokens_and_scales_give_zeros(compiled_backend, variant):
+def test_zero_experts_tokens_and_scales_give_zeros(any_backend, variant):
     base = with_variants(make_case(4, model=64, hidden=64, count=4), variant, variant)
     base = base._replace(x=poisoned(base.x, 3, 0)).routed([[0], [1], [2], [3]])
 
@@ -126,10 +126,10 @@ def test_zero_experts_tokens_and_scales_give_zeros(compiled_backend, variant):
 
     for input_scale in 0, 1e-23, 1:
         w1, w2 = (degenerate(w, input_scale) for w in (base.experts.w1, base.experts.w2))
-        assert_zero(forward(base.with_weights(w1=w1, w2=w2), compiled_backend))
+        assert_zero(forward(base.with_weights(w1=w1, w2=w2), any_backend))
 
 
-def test_static_activations_saturate(compiled_backend):
+def test_static_activations_saturate(any_backend):
     one = np.ones(1, np.float32)
     identity = jmoe.QuantizedWeight(
         "fp8_tensor", np.eye(64, dtype=E4M3)[None], one, input_scale=one
@@ -140,11 +140,11 @@ def test_static_activations_saturate(compiled_backend):
         experts=jmoe.Experts(identity, identity, gate=None, activation=lambda x: 2 * x),
     )
     expected = np.resize([448, 448, 448, 448, -448, 192], (1, 64))
-    np.testing.assert_array_equal(forward(case, compiled_backend), expected)
+    np.testing.assert_array_equal(forward(case, any_backend), expected)
 
 
 @pytest.mark.parametrize("variant", ["fp8_tensor-halves-static", "fp8_channel"])
-def test_llama_4s_shards_sum_to_the_layer(compiled_backend, variant):
+def test_llama_4s_shards_sum_to_the_layer(any_backend, variant):
     router = jmoe.Router(1, score="sigmoid", renormalize=False)
     case = make_case(model=128, hidden=64, count=4, router=router, weight_on_input=True)
     weights, ids = jax.device_get(jax.jit(jmoe.reference.route)(case.logits, router))
@@ -153,7 +153,7 @@ def test_llama_4s_shards_sum_to_the_layer(compiled_backend, variant):
     def shard(held, expert_map):
         experts = jax.tree.map(lambda a: a[held] if len(a) == 4 else a, case.experts)
         part = case._replace(experts=experts, expert_map=np.int32(expert_map))
-        return forward(part, compiled_backend).astype(np.float32)
+        return forward(part, any_backend).astype(np.float32)
 
     total = shard(slice(2), [0, 1, -1, -1]) + shard(slice(2, 4), [-1, -1, 0, 1])
     assert_close(total, oracle(case), FP8_TOLERANCE)

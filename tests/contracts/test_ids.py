@@ -32,9 +32,9 @@ def mapped_case(dtype):
     return case.routed(ids)._replace(expert_map=np.int32([-1, -1, 0, 1]))
 
 
-def test_a_repeated_id_counts_twice(compiled_backend):
+def test_a_repeated_id_counts_twice(any_backend):
     case = make_case(1, **SMALL)
-    y = call(case.routed([[1, 1]], [[0.25, 0.75]]), backend=compiled_backend)
+    y = call(case.routed([[1, 1]], [[0.25, 0.75]]), backend=any_backend)
     assert_close(y, oracle(case.routed([[1]], [[1]])), 1e-2)
 
 
@@ -56,11 +56,11 @@ def test_dropped_ids_give_and_get_nothing(any_backend):
     assert_trained(results, clean)
 
 
-@pytest.mark.parametrize("dtype", ["uint32", "int64", "uint64", "int16", "uint8"])
-def test_ids_of_any_dtype_give_the_same_bits(compiled_backend, dtype):
-    expected = call(mapped_case(np.int32), backend=compiled_backend)
-    with jax.enable_x64(np.dtype(dtype).itemsize == 8):
-        assert_same_bits(call(mapped_case(dtype), backend=compiled_backend), expected)
+def test_ids_of_any_dtype_give_the_same_bits(any_backend):
+    expected = call(mapped_case(np.int32), backend=any_backend)
+    for dtype in "uint32", "int64", "uint64", "int16", "uint8":
+        with jax.enable_x64(np.dtype(dtype).itemsize == 8):
+            assert_same_bits(call(mapped_case(dtype), backend=any_backend), expected)
 
 
 def test_64_bit_ids_and_maps_are_not_narrowed(any_backend):
@@ -85,10 +85,10 @@ def test_a_narrow_negative_id_does_not_reach_a_high_expert(compiled_backend):
     assert_forward(y, case)
 
 
-def test_the_shards_of_a_llama4_layer_sum_to_the_whole(compiled_backend):
+def test_the_shards_of_a_llama4_layer_sum_to_the_whole(any_backend):
     router = jmoe.Router(1, score="sigmoid", renormalize=False)
     case = make_case(41, count=4, router=router, weight_on_input=True)
-    weights, ids = jmoe.route(case.logits, router, backend=compiled_backend)
+    weights, ids = jmoe.route(case.logits, router, backend=any_backend)
     total = np.zeros(case.x.shape, np.float32)
     for held, expert_map in ([2, 0], [1, -1, 0, -1]), ([1, 3], [-1, 0, -1, 1]):
         experts = case.experts
@@ -96,7 +96,7 @@ def test_the_shards_of_a_llama4_layer_sum_to_the_whole(compiled_backend):
             experts=dataclasses.replace(experts, w1=experts.w1[held], w2=experts.w2[held]),
             expert_map=np.int32(expert_map),
         )
-        total += np.asarray(call(shard, backend=compiled_backend), np.float32)
+        total += np.asarray(call(shard, backend=any_backend), np.float32)
     assert_close(total, oracle(case), 1e-2)
 
 

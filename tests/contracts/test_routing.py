@@ -113,9 +113,9 @@ def test_scores_that_underflow_keep_their_ratio(backend):
     assert_close(weights, np.array([[0.5, 0.5], [np.e / (np.e + 1), 1 / (np.e + 1)]]), 1e-5)
 
 
-def test_a_large_bias_stays_out_of_the_weights(compiled_backend):
+def test_a_large_bias_stays_out_of_the_weights(any_backend):
     router = Router(2, score="sigmoid", selection_bias=np.full(8, 11.25, np.float32))
-    weights, ids = route(compiled_backend, [[-30] * 8], router)
+    weights, ids = route(any_backend, [[-30] * 8], router)
     assert (ids.tolist(), weights.tolist()) == ([[0, 1]], [[0.5, 0.5]])
 
 
