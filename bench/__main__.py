@@ -136,7 +136,7 @@ def choose_sides(peers: Sequence[str] | None, *, train: bool) -> list[str]:
                 "%s is missing and is left out: install it, or run `python -m bench.pack %s` "
                 "and give the archive to --pack",
                 name,
-                name,
+                "vllm" if name == "marlin" else name,
             )
     return sides
 

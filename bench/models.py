@@ -12,6 +12,7 @@ FORMATS = {
     "mxfp4": (4, 8),
     "nvfp4": (4, 8),
 }
+FOUR_BITS = ("int4", "mxfp4", "nvfp4")
 ADAPTERS, LORA_RANK = 8, 16
 # Many times any L2 cache, so a copy has been evicted before its turn comes again.
 COLD_BYTES = 2**30

@@ -14,6 +14,8 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from bench import fatbin
+
 REQUIREMENTS = {
     "vllm": ("vllm==0.35.0",),
     "sonic": (
@@ -39,6 +41,13 @@ VLLM_FUNCTIONS = (
     "fused_moe_kernel_gptq_awq",
     "invoke_fused_moe_wna16_triton_kernel",
     "get_moe_wna16_block_config",
+)
+# vLLM's ids for the types of Marlin's weights, and for bfloat16.
+MARLIN_TYPES = {"int4": 1125899907892224, "mxfp4": 562949953487106, "nvfp4": 562949953487106}
+BF16 = 1125899906909960
+# Its kernels for bf16 rows: fp4 with any scales, and int4 with a scale for 8 * 16 inputs.
+MARLIN_KERNELS = (
+    rf"MarlinILl{BF16}ELl(?:{MARLIN_TYPES['mxfp4']}|{MARLIN_TYPES['int4']}\w+ELi8ELb0EEEv)"
 )
 # What the rest of vLLM tells those functions on Hopper, where only Triton kernels are wanted.
 VLLM_STAND_INS = """\
@@ -113,7 +122,7 @@ def definitions(wheel: zipfile.ZipFile, path: PurePosixPath) -> dict[str, str]:
     return found
 
 
-def trim_vllm(wheel: zipfile.ZipFile, tree: Path) -> None:
+def trim_vllm(wheel: zipfile.ZipFile, tree: Path, marlin: bool) -> None:
     """Keep the Triton kernels, the CUDA routing ops and Hopper's configs, as package `vllm_moe`."""
     configs = tree / "vllm_moe" / "configs"
     configs.mkdir(parents=True)
@@ -127,18 +136,19 @@ def trim_vllm(wheel: zipfile.ZipFile, tree: Path) -> None:
     }
     for name, kept in modules.items():
         configs.with_name(name).write_text("\n\n".join([VLLM_STAND_INS, *kept]) + "\n")
-    configs.with_name("ops.so").write_bytes(wheel.read(VLLM_OPS))
+    ops = wheel.read(VLLM_OPS)
+    configs.with_name("ops.so").write_bytes(fatbin.assemble(ops, MARLIN_KERNELS) if marlin else ops)
     for path in map(PurePosixPath, wheel.namelist()):
         if path.parent == VLLM_FOLDER / "configs" and ("H100" in path.name or "H200" in path.name):
             (configs / path.name).write_bytes(wheel.read(str(path)))
 
 
-def build(peer: str, wheels: Sequence[Path], archive: Path) -> None:
+def build(peer: str, wheels: Sequence[Path], archive: Path, *, marlin: bool = False) -> None:
     with tempfile.TemporaryDirectory() as tree:
         for path in wheels:
             with zipfile.ZipFile(path) as wheel:
                 if peer == "vllm":
-                    trim_vllm(wheel, Path(tree))
+                    trim_vllm(wheel, Path(tree), marlin)
                 else:
                     wheel.extractall(tree)
         with tarfile.open(archive, "w:xz") as tar:
@@ -159,13 +169,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.pack", description=__doc__)
     parser.add_argument("peer", choices=REQUIREMENTS)
     parser.add_argument("folder", type=Path, nargs="?", default=".packs", help="default: .packs")
+    parser.add_argument(
+        "--marlin",
+        action="store_true",
+        help="assemble vLLM's Marlin kernels now, for a driver older than CUDA 13.2",
+    )
     args = parser.parse_args(argv)
+    if args.marlin and args.peer != "vllm":
+        parser.error("--marlin goes with vllm")
     archive = args.folder / f"{args.peer}.tar.xz"
     try:
         args.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as wheels:
-            build(args.peer, download(args.peer, Path(wheels)), archive)
-    except (OSError, subprocess.CalledProcessError) as error:
+            build(args.peer, download(args.peer, Path(wheels)), archive, marlin=args.marlin)
+    except (ValueError, OSError, subprocess.CalledProcessError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     print(archive)
 

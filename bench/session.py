@@ -57,11 +57,11 @@ class Session:
         layers = list(SIDES[side].variants(model, tokens).items())
         # Sessions share Triton's disk cache. In different orders they divide the compiling.
         random.SystemRandom().shuffle(layers)
-        start = time.perf_counter()
+        [case], start = SIDES[side].prepare(self.cases), time.perf_counter()
         with jmoe.autotune(False, cache=self.table), SIDES[side].rehearsal():
             for label, layer in layers:
                 try:
-                    step(layer, self.cases[0])
+                    step(layer, case)
                 except OutOfResources as error:
                     log.warning("%s cannot run %s on this card: %s", side, label, error)
         torch.cuda.synchronize()
@@ -88,11 +88,12 @@ class Session:
         side, (model, tokens, _) = SIDES[name], self.task
         graphs: dict[str, timing.Graph] = {}
         errors, expected = [], self._expected(side.ignores_adapters)
+        cases = side.prepare(self.cases)
         graph = next((g for entered in self.graphs.values() for g in entered.values()), None)
         with jmoe.autotune(False, cache=self.table):
             for label, layer in side.variants(model, tokens).items():
                 try:
-                    graph = timing.Graph([partial(step, layer, c) for c in self.cases], graph)
+                    graph = timing.Graph([partial(step, layer, c) for c in cases], graph)
                 except OutOfResources:
                     continue
                 # The graph's memory may hold a right answer that an earlier side left there.
@@ -104,7 +105,7 @@ class Session:
                 graphs[label], runnable = graph, layer
             if not graphs:
                 raise RuntimeError("no variant fits this card")
-            peak = timing.peak_bytes(partial(step, runnable, self.cases[0]))
+            peak = timing.peak_bytes(partial(step, runnable, cases[0]))
         torch.cuda.synchronize()
         self.graphs[name] = graphs
         return {"error": max(errors), "peak_bytes": peak}

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from bench.models import HELD_OUT, STANDARD
+from bench.models import FOUR_BITS, HELD_OUT, STANDARD
 from bench.results import (
     cells_of,
     grouped,
@@ -17,7 +17,6 @@ from bench.results import (
 )
 from bench.runner import Record
 
-FOUR_BITS = ("int4", "mxfp4", "nvfp4")
 BENCHMARK = tuple(model.name for model in STANDARD)
 
 
@@ -68,6 +67,7 @@ def _slices(shares: Collection[str]) -> Iterator[Slice]:
         yield Slice(label, "bf16", formats=formats, tokens=[16, 128], models=_but("granite"))
         yield Slice(f"{name}, T = 1", "bf16", formats=formats, tokens=[1])
         yield Slice(f"{name}, T = 8192", "jmoe", "bf16", formats, [8192])
+        yield Slice(name, "marlin", formats=formats)
     yield Slice("LoRA", "jmoe", "no_lora", lora=True)
     yield Slice("LoRA", "vllm", lora=True)
     for count, *ratio in (128, "jmoe", "floor"), (4096, "vllm", "jmoe"):

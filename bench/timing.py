@@ -14,7 +14,7 @@ import torch
 
 SCREENING_ROUNDS, FINALISTS = 3, 3
 FEWEST_ROUNDS, MOST_ROUNDS = 7, 50
-BUDGET_US = 150_000
+BUDGET_US = 75_000  # For each side, and at least for two.
 # A variant this much slower than its side's best cannot win, and would only heat the card.
 HOPELESS = 1.1
 # The same, as judged from one replay, which a pause of the host may have lengthened.
@@ -34,7 +34,7 @@ class Graph:
     """
 
     def __init__(self, calls: Sequence[Callable[[], Any]], beside: "Graph | None" = None) -> None:
-        self.calls = len(calls)
+        self.calls, self._inputs = len(calls), calls  # The graph itself holds only addresses.
         self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(_stream()):
@@ -95,7 +95,7 @@ def race(sides: Mapping[str, Mapping[str, Graph | Eager]]) -> dict[str, dict[str
             samples[side][variant].append(us := sides[side][variant].replay())
             busy_us += us
         running = {side: _survivors(samples[side], running[side], rounds) for side in sides}
-        if rounds >= FEWEST_ROUNDS and busy_us >= BUDGET_US:
+        if rounds >= FEWEST_ROUNDS and busy_us >= BUDGET_US * max(2, len(sides)):
             break
     return {
         side: {v: statistics.median(times) / sides[side][v].calls for v, times in found.items()}

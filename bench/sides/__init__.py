@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from bench.models import FORMATS, Model
+from bench.models import FORMATS, FOUR_BITS, Model
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,17 +32,23 @@ class Side:
     formats: tuple[str, ...] = ("bf16",)
     general: bool = False  # Whether it takes adapters and an expert map.
     ignores_adapters: bool = False
+    repacks: bool = False  # Whether it wants the weights in a layout of its own.
+    multiple: int = 1  # Of which D and F must be.
 
     def installed(self) -> bool:
         return any(importlib.util.find_spec(package) for package in self.packages)
 
     def runs(self, model: Model) -> bool:
         plain = model.shards == 1 and not model.adapters
-        return model.format in self.formats and (plain or self.general)
+        fits = not (model.width % self.multiple or model.expert_width % self.multiple)
+        return model.format in self.formats and fits and (plain or self.general)
 
     def variants(self, model: Model, tokens: int) -> dict[str, Layer]:
         """The ways this side can run a cell, by label. It is credited with the fastest."""
         return getattr(self._code(), self.name if self.module else "variants")(model, tokens)
+
+    def prepare(self, cases: "list[Case]") -> "list[Case]":
+        return self._code().prepare(cases) if self.repacks else cases
 
     def rehearsal(self) -> contextlib.AbstractContextManager[None]:
         """A context for calls that are made only to compile."""
@@ -52,13 +58,15 @@ class Side:
         return importlib.import_module(f"{__name__}.{self.module or self.name}")
 
 
+VLLM = ("vllm", "vllm_moe")
 VLLM_FORMATS = ("bf16", "fp8_tensor", "fp8_channel", "fp8_block", "int8", "int4")
 JMOE = Side("jmoe", ("torch_bridge",), tolerance=1e-2, formats=tuple(FORMATS), general=True)
 SIDES = {
     side.name: side
     for side in (
         JMOE,
-        Side("vllm", ("vllm", "vllm_moe"), trains=False, formats=VLLM_FORMATS, general=True),
+        Side("vllm", VLLM, trains=False, formats=VLLM_FORMATS, general=True),
+        Side("marlin", VLLM, trains=False, formats=FOUR_BITS, repacks=True, multiple=128),
         Side("grouped_mm", ("torch",)),
         Side("sonic", ("sonicmoe",), computes_logits=True, tunes_itself=True),
         replace(JMOE, name="invariant", module="jmoe"),

@@ -95,6 +95,13 @@ def _for_int4(config: Config, model: Model) -> Config:
     return config
 
 
+def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    weights = logits.new_empty(len(logits), top_k)
+    ids, unused = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+    torch.ops._moe_C.topk_softmax(weights, ids, unused, logits, True, None, None)
+    return weights, ids
+
+
 def align(
     ids: Tensor, experts: int, block: int, expert_map: Tensor | None, *, may_skip: bool
 ) -> tuple[Tensor | None, Tensor, Tensor]:
@@ -133,9 +140,7 @@ def quantized_gemm(
 
 def layer(model: Model, config: Config, lora: vllm_lora.Setup | None, case: Case) -> Tensor:
     x, pairs, expert_map = case.x, (len(case.x), model.top_k), case.expert_map
-    weights = case.logits.new_empty(pairs)
-    ids, unused = (x.new_empty(pairs, dtype=torch.int32) for _ in range(2))
-    torch.ops._moe_C.topk_softmax(weights, ids, unused, case.logits, True, None, None)
+    weights, ids = route(case.logits, model.top_k)
     block, may_skip = config["BLOCK_SIZE_M"], model.format != "int4"
     plan = align(ids, model.experts, block, expert_map, may_skip=may_skip)
     pre, y = (x.new_empty(*pairs, w.shape[1]) for w in (case.w1, case.w2))
