@@ -5,7 +5,6 @@ import functools
 import warnings
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -20,6 +19,7 @@ from jmoe.parallel import shard, width
 from jmoe.parallel.axes import AnyMesh, AxisNames, spec
 from jmoe.parallel.layout import Layout
 from jmoe.routing import Routing
+from jmoe.transforms import empty
 from jmoe.transforms.passes import Options
 
 EXCHANGES = ("all_to_all", "all_gather", None)
@@ -115,8 +115,8 @@ def _agreed(options: Options, mesh: AnyMesh) -> Options:
 
 @functools.partial(jax.jit, static_argnames="exchange")
 def _on_mesh(options: Options, layout: Layout, exchange: str, operands: LayerOperands) -> Array:
-    if not operands.x.size:
-        return jnp.zeros_like(operands.x)
+    if empty.applies(operands):
+        return empty.result(operands)
     specs, place = layout.specs(operands), functools.partial(_place, layout.mesh)
     y = jax.shard_map(
         functools.partial(shard.layer, options, layout, exchange),

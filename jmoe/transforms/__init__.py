@@ -2,6 +2,7 @@
 
 A call goes through them in this order:
 
+    empty               a call on no tokens ends here
     sharding.known      token shards that show while tracing; `shard_map`'s varying axes
     batching.folding    `vmap` becomes one more token axis
     gradient            `custom_vjp`, whose two passes each go through
@@ -16,15 +17,13 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jmoe.backends import Tactic
-from jmoe.experts import in_out
 from jmoe.operands import LayerOperands, MaskedOperands, MatmulOperands, RouteOperands
 from jmoe.routing import Routing
-from jmoe.transforms import batching, gradient, sharding
+from jmoe.transforms import batching, empty, gradient, sharding
 from jmoe.transforms.passes import Options
 from jmoe.transforms.trees import AnyOperands
 
@@ -62,24 +61,8 @@ def saturated(array: Any) -> Any:
 
 @jax.jit
 def _transformed(options: Options, operands: AnyOperands) -> Any:
-    if (empty := _empty_result(operands)) is not None:
-        return empty
+    if empty.applies(operands):
+        return empty.result(operands)
     plain = functools.partial(gradient.differentiable, options)
     again = functools.partial(_transformed, options)
     return sharding.known(functools.partial(batching.folding, plain, again), operands)
-
-
-def _empty_result(operands: AnyOperands) -> Any:
-    """The result of a call on no tokens, which no backend has to handle; None for other calls."""
-    match operands:
-        case LayerOperands(x=x) if not x.size:
-            return jnp.zeros_like(x)
-        case MatmulOperands(lhs=lhs) if not lhs.size:
-            return jnp.zeros_like(lhs, shape=(0, in_out(operands.rhs, operands.layout)[1]))
-        case MaskedOperands(lhs=lhs) if not lhs.size:
-            outputs = in_out(operands.rhs, operands.layout)[1]
-            return jnp.zeros_like(lhs, operands.dtype, (len(lhs), 0, outputs))
-        case RouteOperands(logits=logits) if not logits.size:
-            shape = (*logits.shape[:-1], operands.router.top_k)
-            return Routing(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))
-    return None

@@ -15,6 +15,7 @@ from tests.layers import (
     assert_forward,
     assert_same_bits,
     assert_trained,
+    assert_zero,
     call,
     poisoned,
 )
@@ -28,7 +29,7 @@ from tests.parallel.meshes import (
     stored,
     training_on,
 )
-from tests.quantized import with_variants
+from tests.quantized import with_adapters, with_variants
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
@@ -109,6 +110,25 @@ def test_fp8_activations_travel_as_bytes_and_lose_no_more(variant, exchange, opt
     assert_close(layer(case), compiled(functools.partial(call, backend="xla"), case)(case), 1e-5)
 
 
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "int4-32",
+        *(
+            pytest.param(variant, marks=pytest.mark.slow)
+            for variant in ("int8-zeros", "mxfp4", "nvfp4", "fp8_channel", "fp8_block")
+        ),
+    ],
+)
+def test_adapters_train_on_quantised_experts(variant):
+    mesh, case = mesh_of(EXPLICIT, expert=4), routed_case(count=8, model=64, hidden=32)
+    ids = np.arange(24, dtype=np.int32) % 4 - 1
+    case = with_adapters(with_variants(case, variant, variant), ids, ranks=(2, 0), shared=["a1"])
+    with jax.set_mesh(mesh):
+        results = compiled(training_on(mesh, exchange="all_to_all"), case)(case)
+    assert_trained(results, case)
+
+
 def test_batch_invariance_holds_for_tokens_that_travel_and_those_that_do_not():
     mesh, case = mesh_of(expert=4, model=2), routed_case(top_k=4, dtype="bfloat16", gate="pair")
     layer, some = layer_on(mesh, batch_invariant=True), np.arange(9, 2, -1)
@@ -118,8 +138,14 @@ def test_batch_invariance_holds_for_tokens_that_travel_and_those_that_do_not():
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-def test_no_tokens(kind):
-    assert layer_on(mesh_of(kind, expert=8))(routed_case(0)).shape == (0, 20)
+def test_with_no_tokens_the_gradients_are_zeros_beside_the_weights(kind):
+    mesh, case = mesh_of(kind, expert=8), routed_case(0)
+    assert layer_on(mesh)(case).shape == (0, 20)
+    case = stored(case.with_weights(w2=poisoned(case.experts.w2, 3)), mesh)
+    gradient = jax.grad(lambda experts, case: layer_on(mesh)(case._replace(experts=experts)).sum())
+    found = jax.jit(gradient)(case.experts, case)
+    assert_zero(found)
+    assert found.w2.sharding.is_equivalent_to(case.experts.w2.sharding, 3)
 
 
 @pytest.mark.parametrize(("tokens", "expected"), [(64, "all_gather"), (2**17, "all_to_all")])

@@ -10,7 +10,15 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jmoe
-from tests.layers import assert_close, assert_forward, assert_trained, call, make_case, pull_back
+from tests.layers import (
+    assert_close,
+    assert_forward,
+    assert_trained,
+    assert_zero,
+    call,
+    make_case,
+    pull_back,
+)
 from tests.pallas.offline import h100s, lower_for_h100
 from tests.quantized import with_adapters, with_variants
 
@@ -119,6 +127,14 @@ def test_jit_splits_by_token(kind, layer, tokens):
     sharded = placed(case, cpu_mesh(kind), tokens)
     results = check_training(layer, sharded, case)
     assert results["y"].sharding.is_equivalent_to(sharded.x.sharding, 3)
+
+
+def test_no_tokens_on_explicit_axes():
+    case = make_case(0, **SMALL)
+    sharded = placed(case, cpu_mesh(AxisType.Explicit), P("a"))
+    results = jax.jit(functools.partial(pull_back, call))(sharded)
+    assert_zero(results)
+    assert results["experts"].w1.sharding.is_equivalent_to(sharded.experts.w1.sharding, 3)
 
 
 @pytest.mark.parametrize("kind", KINDS)
