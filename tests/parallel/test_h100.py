@@ -11,6 +11,8 @@ from pathlib import Path
 import jax
 import pytest
 from jax import ShapeDtypeStruct
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jmoe
 from jmoe.api import layer_operands
@@ -44,6 +46,12 @@ def deepseek_v3(passes, gpus, tokens_each):
         experts = jax.eval_shape(lambda experts: experts.quantize("fp8_block"), case.experts)
         experts = jax.tree.map(lambda shape: shape.update(sharding=case.x.sharding), experts)
         case = case._replace(experts=experts)
+    if "adapters" in passes:
+        rank, split = 16, NamedSharding(mesh, P(None, "expert"))
+        shapes = (rank, D), (2 * F, rank), (rank, F), (D, rank)
+        lora = jmoe.LoRA(*(ShapeDtypeStruct((1, E, *s), "float32", sharding=split) for s in shapes))
+        ids = ShapeDtypeStruct((tokens,), "int32", sharding=case.x.sharding)
+        case = case._replace(lora=lora, adapter_ids=ids)
     return lower_for_h100(function(mesh), case).compile()
 
 
@@ -53,21 +61,27 @@ def gibibytes(executable):
     return [getattr(memory, f"{kind}_size_in_bytes") / 2**30 for kind in kinds]
 
 
-@pytest.mark.slow
-def test_deepseek_v3_moves_no_weights_and_takes_the_stated_memory():
+ADAPTERS = "Forward and backward of adapters on fp8_block"
+
+
+@pytest.mark.parametrize(
+    "passes", [ADAPTERS, pytest.param("Forward and backward", marks=pytest.mark.slow)]
+)
+def test_deepseek_v3_moves_no_weights_and_takes_the_stated_memory(passes):
     tokens = 4096
-    executable = deepseek_v3("Forward and backward", 8, tokens)
+    executable = deepseek_v3(passes, 8, tokens)
     found = collectives(executable)
     assert {name for name, _ in found} == {"all-gather", "ragged-all-to-all"}
     assert [size for name, size in found if name == "all-gather"] == [8 * 8]  # The counts.
     text = executable.as_text()
     assert "mosaic_gpu" in text
-    assert f"bf16[{E // 8},{D},{F}]" in text
-    assert f"bf16[{E}," not in text
+    assert ("up_lora_gradient" in text) == (passes == ADAPTERS)
+    assert f"[{E // 8},{D},{F}]" in text
+    assert f"[{E},{D},{F}]" not in text
     entry = text[text.index("\nENTRY") :]
     filled = re.findall(r"%\S*(?:broadcast|copy)\S* = \(?\w+\[([\d,]+)\]", entry)
     assert all(math.prod(map(int, shape.split(","))) < tokens * D for shape in filled)
-    row = re.search(r"^\| Forward and backward \| 8 \| 4096 (.*)", MANUAL.read_text("utf-8"), re.M)
+    row = re.search(rf"^\| {passes} \| 8 \| 4096 (.*)", MANUAL.read_text("utf-8"), re.M)
     stated = [float(number) for number in re.findall(r"[\d.]+", row[1])]
     assert gibibytes(executable) == pytest.approx(stated, rel=0.1)
 
@@ -95,6 +109,7 @@ if __name__ == "__main__":
         ("Forward", 8, 4096),
         ("Forward, fp8_block", 8, 4096),
         ("Forward and backward", 8, 4096),
+        (ADAPTERS, 8, 4096),
         ("Forward and backward", 32, 4096),
         ("Forward and backward", 256, 512),
     ]:
