@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.device import H100
 from tests.torch_bridge.oracle import CPU, HIDDEN, E, K, Place, leaves
-from tests.torch_bridge.variants import quantized
+from tests.torch_bridge.variants import adapters, quantized
 from torch_bridge import (
     bucket,
     fused_experts,
@@ -168,11 +168,13 @@ def test_quantised_weights_are_launched_where_they_lie(launches):
     assert {w1.data_ptr(), w2.data_ptr()} <= {address for call in launches for address in call}
 
 
-@pytest.mark.parametrize("op", ["fused_experts", "fused_topk", "grouped_mm", "align"])
+@pytest.mark.parametrize("op", ["fused_experts", "as PEFT", "fused_topk", "grouped_mm", "align"])
 def test_every_op_is_made_of_kernels_alone(launches, op):
     x, w1, w2, weights, ids = leaves(*HALF.routed(5))
+    lora = leaves(*(factor[:1] for factor in adapters("fused")))  # In float32.
     calls = {
         "fused_experts": lambda: fused_experts(x, w1, w2, weights, ids.long()),
+        "as PEFT": lambda: fused_experts(x, w1.detach(), w2.detach(), weights, ids, lora=lora),
         "fused_topk": lambda: fused_topk(x, x, K, True)[0],
         "grouped_mm": lambda: grouped_mm(x, w1.mT, torch.arange(E)),
         "align": lambda: moe_align_block_size(ids, 16, E)[0],
