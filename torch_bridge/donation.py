@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_PLAIN = Tensor, torch.nn.Parameter
+
 
 def take_saved(ctx: Any, kept: int) -> tuple[tuple[Tensor, ...], list[Tensor], bool]:
     """The first `kept` saved tensors, the others, and whether only the caller now holds those."""
@@ -25,15 +27,22 @@ def take_saved(ctx: Any, kept: int) -> tuple[tuple[Tensor, ...], list[Tensor], b
     return inputs, residuals, all(map(_is_sole_owner, residuals))
 
 
-def _is_last_use(residuals: Sequence[Tensor]) -> bool:
-    """Nothing may repeat this pass: a retained graph, a trace or a CUDA graph's replay."""
+def is_plain_eager(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether nothing traces or intercepts the ops on these tensors, and they hold real memory."""
     return not (
         torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or torch._C._autograd._get_current_graph_task_keep_graph()
+        or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or any(type(residual) is not Tensor or residual.is_meta for residual in residuals)
+        or any(t is not None and (type(t) not in _PLAIN or t.is_meta) for t in tensors)
+    )
+
+
+def _is_last_use(residuals: Sequence[Tensor]) -> bool:
+    """Nothing may repeat this pass: a trace, a retained graph or a CUDA graph's replay."""
+    return is_plain_eager(residuals) and not (
+        torch.is_grad_enabled()
+        or torch._C._autograd._get_current_graph_task_keep_graph()
         or (residuals[0].is_cuda and torch.cuda.is_current_stream_capturing())
     )
 

@@ -1,12 +1,14 @@
 """Registers a computation with torch's dispatcher, autograd and compiler.
 
-Each one becomes a public op and up to four that it is made of:
+Each one becomes a public op and up to three that it is made of:
 
     jmoe::name             picks one of the next two
     jmoe::_name            the results; has no Python autograd layer, which decoding cannot afford
     jmoe::_name_saving     the results, then the residuals for the backward pass
     jmoe::_name_backward   the gradients that were asked for
-    jmoe::_name_consuming  the same in less memory, by overwriting the residuals
+
+Torch takes over a millisecond to pass a layer's arguments through the last two. So a training step
+that nothing traces goes round them.
 """
 
 import dataclasses
@@ -21,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_bridge.donation import take_saved
+from torch_bridge.donation import is_plain_eager, take_saved
 
 _LIBRARY = torch.library.Library("jmoe", "DEF")
 
@@ -80,7 +82,7 @@ def operation(*differentiable: str) -> Callable[[Callable[..., Any]], Callable[.
         )
         call = _define_forward(op, f"{parameters} -> {returns}")
         if differentiable:
-            call = _with_autograd(op, call, _define_saving(op, parameters))
+            call = _with_autograd(op, call, *_define_training(op, parameters))
         defaults = tuple(p.default for p in inspect.signature(fake).parameters.values())
         _LIBRARY.define(op.name + schema, tags=torch.Tag.pt2_compliant_tag)
         _LIBRARY.impl(
@@ -104,7 +106,7 @@ def _define_forward(op: Op, schema: str) -> Callable[..., Any]:
 
 
 def _with_autograd(
-    op: Op, forward: Callable[..., Any], saving: Callable[..., list[Tensor]]
+    op: Op, forward: Callable[..., Any], saving: Callable[..., Any], eager: Callable[..., Any]
 ) -> Callable[..., Any]:
     tensor_count, result_count = len(op.tensors), op.result_count
 
@@ -114,7 +116,7 @@ def _with_autograd(
         if torch.is_grad_enabled():
             for tensor in args[:tensor_count]:
                 if tensor is not None and tensor.requires_grad:
-                    results = saving(*args)
+                    results = (eager if is_plain_eager(args[:tensor_count]) else saving)(*args)
                     return results[0] if result_count == 1 else tuple(results[:result_count])
         return forward(*args)
 
@@ -127,9 +129,9 @@ def _refuse_tangents(op: Op, tensors: tuple[Tensor | None, ...]) -> None:
         raise RuntimeError(f"jmoe::{op.name} has no forward-mode derivative. Use reverse mode.")
 
 
-def _define_saving(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
-    count = len(op.tensors)
-    backward_ops = {donated: _define_backward(op, parameters, donated) for donated in (False, True)}
+def _define_training(op: Op, parameters: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The forward pass as an op and as a plain function. Both return the results first."""
+    count, backward_op = len(op.tensors), _define_backward(op, parameters)
 
     def fake(*args: Any) -> list[Tensor]:
         return [*op.results(*args), *_runtime().fake_residuals(op, args)]
@@ -147,9 +149,23 @@ def _define_saving(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
         ]
         found, (inputs, residuals, donated) = [], take_saved(ctx, count)
         if any(wanted):
-            found = backward_ops[donated](cotangents[0], residuals, wanted, *inputs, *ctx.options)
+            run = backward_op  # Which also refuses a second derivative.
+            if not torch.is_grad_enabled() and is_plain_eager([*inputs, cotangents[0]]):
+                run = functools.partial(_gradients, op, donated=donated)
+            found = run(cotangents[0], residuals, wanted, *inputs, *ctx.options)
         gradients = iter(found)
         return (*(next(gradients) if w else None for w in wanted), *[None] * len(op.options))
+
+    class Eager(torch.autograd.Function):
+        @staticmethod
+        @torch._disable_dynamo
+        def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+            save(ctx, args, output := _runtime().forward(op, args, keep=True))
+            return tuple(output)
+
+        @staticmethod
+        def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+            return backward(ctx, [*cotangents])
 
     saving = torch.library.custom_op(
         f"jmoe::_{op.name}_saving",
@@ -159,22 +175,32 @@ def _define_saving(op: Op, parameters: str) -> Callable[..., list[Tensor]]:
     )
     saving.register_fake(fake)
     saving.register_autograd(backward, setup_context=save)
-    return getattr(torch.ops.jmoe, f"_{op.name}_saving").default
+    return getattr(torch.ops.jmoe, f"_{op.name}_saving").default, Eager.apply
 
 
-def _define_backward(op: Op, parameters: str, donated: bool) -> Callable[..., list[Tensor]]:
-    def run(cotangent: Tensor, residuals: list[Tensor], wanted: list[bool], *args: Any) -> Any:
-        names = tuple(name for name, want in zip(op.tensors, wanted, strict=True) if want)
-        return _runtime().backward(op, args, cotangent, residuals, names, donated=donated)
+@torch._disable_dynamo
+def _gradients(
+    op: Op,
+    cotangent: Tensor,
+    residuals: list[Tensor],
+    wanted: list[bool],
+    *args: Any,
+    donated: bool = False,
+) -> Any:
+    names = tuple(name for name, want in zip(op.tensors, wanted, strict=True) if want)
+    return _runtime().backward(op, args, cotangent, residuals, names, donated=donated)
 
+
+def _define_backward(op: Op, parameters: str) -> Callable[..., Any]:
     def fake(cotangent: Tensor, residuals: list[Tensor], wanted: list[bool], *args: Any) -> Any:
         return [t.new_empty(t.shape) for t, want in zip(args, wanted, strict=False) if want]
 
-    name, mark, mutated = ("consuming", "(a!)", ["residuals"]) if donated else ("backward", "", [])
-    first = f"Tensor cotangent, Tensor{mark}[] residuals, bool[] wanted"
-    schema = f"({first}, {parameters[1:]} -> Tensor[]"
+    schema = f"(Tensor cotangent, Tensor[] residuals, bool[] wanted, {parameters[1:]} -> Tensor[]"
     backward = torch.library.custom_op(
-        f"jmoe::_{op.name}_{name}", run, mutates_args=mutated, schema=schema
+        f"jmoe::_{op.name}_backward",
+        lambda *args: _gradients(op, *args),
+        mutates_args=(),
+        schema=schema,
     )
     backward.register_fake(fake)
     return backward
