@@ -31,7 +31,8 @@ PLOT_COLUMNS = 3
 def _cell_row(cell: Record, sides: Sequence[str], rivals: Sequence[str], train: bool) -> Record:
     def figure(side: str, key: str, unit: float = 1, digits: int = 1) -> str:
         found = cell["sides"].get(side)
-        return f"{found[key] / unit:.{digits}f}" if found else "failed"
+        absent = "failed" if side in cell["failures"] else "-"
+        return f"{found[key] / unit:.{digits}f}" if found else absent
 
     choices = cell["sides"].get("jmoe", {}).get("choices", [])
     sources = [

@@ -75,6 +75,14 @@ class Job:
                 extra = {"choices": self.worker.call("choices")} if side == "jmoe" else {}
                 self._entered[side] = self.worker.call("capture", side) | extra
 
+    def enter_beside_others(self, routing: str) -> None:
+        """What fails here, perhaps for want of memory, is tried again with the card to itself."""
+        known = dict(self.failures)
+        self.enter(routing)
+        if self.failures != known:
+            self.worker.close()
+            self.failures, self._work, self._entered = known, None, {}
+
     def race(self, routing: str, limits: Limits) -> None:
         """Adds one cell of the results."""
         self.enter(routing, alone=True)
@@ -197,7 +205,7 @@ def run(settings: Settings, save: Callable[[Record], None]) -> Record:
         device, memory, limits, versions = workers[0].call("describe_card")
         results |= {"device": device, "limits": limits._asdict(), "versions": versions}
         for batch in batches(jobs, memory / 2):
-            list(pool.map(Job.enter, *zip(*batch, strict=True)))
+            list(pool.map(Job.enter_beside_others, *zip(*batch, strict=True)))
             for job, routing in batch:
                 job.race(routing, limits)
             list(pool.map(Job.release, [job for job, _ in batch]))

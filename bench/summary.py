@@ -65,6 +65,7 @@ def _slices(shares: Collection[str]) -> Iterator[Slice]:
     for name, formats in [*((f, [f]) for f in FOUR_BITS), ("4 bits", FOUR_BITS)]:
         label = f"{name} but for granite, T = 16 and 128"
         yield Slice(label, "bf16", formats=formats, tokens=[16, 128], models=_but("granite"))
+        yield Slice(f"{name}, T = 16", "bf16", formats=formats, tokens=[16])
         yield Slice(f"{name}, T = 1", "bf16", formats=formats, tokens=[1])
         yield Slice(f"{name}, T = 8192", "jmoe", "bf16", formats, [8192])
         yield Slice(name, "marlin", formats=formats)

@@ -41,7 +41,8 @@ class Graph:
             calls[0]()  # Capture allows no compiling or tuning.
             torch.cuda.synchronize()
             # `torch.cuda.graph` would also empty the allocator's cache, which takes far longer.
-            self._graph.capture_begin(pool=beside._graph.pool() if beside else None)
+            pool = beside._graph.pool() if beside else None
+            self._graph.capture_begin(pool, capture_error_mode="relaxed")
             gc.disable()  # Collecting an old graph would invalidate the capture.
             try:
                 for call in calls[:-1]:

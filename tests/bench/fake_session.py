@@ -26,6 +26,8 @@ class Session:
             print(step + "-alone" * (side == "sonic" and step == "capture"), file=journal)
         print("noise from a library", flush=True)
         fault, _, when = side.partition("-in-")
+        if fault == "stumbles" and self.journal.read_text().count(step) > 1:
+            return
         if when == step and self.tokens == 1:
             self.spoilt = fault == "faults"
             if fault == "exits":

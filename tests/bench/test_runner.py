@@ -69,9 +69,14 @@ def test_a_failing_side_costs_only_itself(tmp_path, fault, step):
     assert list(second["sides"]) == ["jmoe", bad, "peer"] and not second["failures"]
 
 
+def test_a_side_that_fails_beside_others_gets_another_try(tmp_path):
+    [cell] = run(tmp_path, ["stumbles-in-capture"], tokens=[1])[-1]["cells"]
+    assert list(cell["sides"]) == ["stumbles-in-capture"] and not cell["failures"]
+
+
 def test_a_hung_side_is_stopped(tmp_path):
-    [cell] = run(tmp_path, ["hangs-in-capture", "peer"], tokens=[1], timeout=5)[-1]["cells"]
-    assert cell["failures"] == {"hangs-in-capture": "no answer in 5 s"}
+    [cell] = run(tmp_path, ["hangs-in-capture", "peer"], tokens=[1], timeout=3)[-1]["cells"]
+    assert cell["failures"] == {"hangs-in-capture": "no answer in 3 s"}
     assert cell["sides"]["peer"]["us"] == 40
 
 
