@@ -16,13 +16,11 @@ from jmoe.pallas.forward import flat_rows, gating_of, groups_of
 from jmoe.pallas.gemm import Inputs, gemm
 from jmoe.pallas.gradient_epilogue import Derived, Differentiate
 from jmoe.pallas.launch import Target
-from jmoe.pallas.lora.adapters import Adapters, plus_term
-from jmoe.pallas.lora.low_rank import Outputs
+from jmoe.pallas.lora.adapters import Adapters
 from jmoe.pallas.plan import Pairs
 from jmoe.pallas.projection import transposed_weights
 from jmoe.pallas.routing_gradient import WeightTerms, logits_gradient, weights_gradient
 from jmoe.pallas.rows import Rows, RowWeights
-from jmoe.pallas.schedule import Groups
 from jmoe.pallas.tactic import LayerGradientTactic, MatmulGradientTactic
 from jmoe.pallas.tile import Tile
 from jmoe.pallas.weight_gradient import Factor, weight_gradient
@@ -83,36 +81,22 @@ class _Layer:
         self.experts, self.early = self.operands.experts, self.problem.weight_on_input
         routing, self.plan, self.shrunk = self.saved.routing
         self.routing = cast(Routing, routing or self.operands.routing)
-        self.groups = Groups(self.plan.sizes)
+        self.groups = self.plan.groups
         self.row_weights = RowWeights(self.routing.weights, self.plan.pair_of_row)
         self.gating = gating_of(self.problem)
         self.adapters = Adapters(
             self.operands,
-            self.routing.ids,
+            self.routing,
             self.plan,
             self.gating,
             self.problem,
             self.tactic,
             self.target,
         )
-        self.w1_transposed = transposed_weights(w1_arrays(self.experts), self.experts.layout)
-        self.w2_transposed = transposed_weights([self.experts.w2], self.experts.layout)
 
     @functools.cached_property
-    def down_term(self) -> Outputs:
-        """The adapters' part of the hidden rows' gradient, and the shrunk cotangent."""
-        rows = self._gathered(self.cotangent)
-        return self.adapters.term("down", rows, self.w2_transposed, keep="a2" in self.wanted)
-
-    @functools.cached_property
-    def up_term(self) -> Outputs:
-        """Their part of `d_rows`, if that is needed, and the shrunk `d_pre`."""
-        needed = self.wanted & ({"x", "weights", "logits"} if self.early else {"x"})
-        upcoming, rows = self.w1_transposed if needed else None, Rows(self.derived.d_pre)
-        return self.adapters.term("up", rows, upcoming, keep="a1" in self.wanted)
-
-    @functools.cached_property
-    def derived(self) -> Derived:
+    def down(self) -> tuple[Inputs, Array]:
+        """The GEMM for the hidden rows' gradient, and the cotangent as the adapters shrink it."""
         early, wanted = self.early, self.wanted
         routing = bool(wanted & {"weights", "logits"})
         outputs = Derived(
@@ -125,16 +109,30 @@ class _Layer:
         epilogue = Differentiate(
             self.saved.pre_activation, self.row_weights, self.gating, early, outputs
         )
-        inputs = Inputs(self._gathered(self.cotangent), self.w2_transposed, self.groups, epilogue)
-        inputs = plus_term(inputs, self.down_term.term)
-        return gemm(inputs, self.tactic.down, self.cotangent.dtype, self.target, "hidden_gradient")
+        rows = self._gathered(self.cotangent)
+        weights = transposed_weights([self.experts.w2], self.experts.layout)
+        inputs = Inputs(rows, weights, self.groups, epilogue)
+        return self.adapters.add_to(inputs, "down", rows, keep="a2" in wanted)
+
+    @functools.cached_property
+    def derived(self) -> Derived:
+        dtype = self.cotangent.dtype
+        return gemm(self.down[0], self.tactic.down, dtype, self.target, "hidden_gradient")
+
+    @functools.cached_property
+    def up(self) -> tuple[Inputs, Array]:
+        """The GEMM for `d_rows`, and `d_pre` as the adapters shrink it."""
+        rows = Rows(self.derived.d_pre)
+        weights = transposed_weights(w1_arrays(self.experts), self.experts.layout)
+        inputs = Inputs(rows, weights, self.groups, Store())
+        if self.wanted & ({"x", "weights", "logits"} if self.early else {"x"}):
+            return self.adapters.add_to(inputs, "up", rows, keep="a1" in self.wanted)
+        return inputs, self.adapters.shrink("up", rows)
 
     @functools.cached_property
     def d_rows(self) -> Array:
         """The gradient of each row's input, before the weight under `weight_on_input`."""
-        inputs = Inputs(Rows(self.derived.d_pre), self.w1_transposed, self.groups, Store())
-        inputs = plus_term(inputs, self.up_term.term)
-        return gemm(inputs, self.tactic.up, self.cotangent.dtype, self.target, "input_gradient")
+        return gemm(self.up[0], self.tactic.up, self.cotangent.dtype, self.target, "input_gradient")
 
     def x(self) -> Array:
         weights = self.routing.weights if self.early else None
@@ -158,14 +156,14 @@ class _Layer:
             self._gathered(self.operands.x),
             self.routing.weights if self.early else None,
         )
-        return self.adapters.gradient("a1", self.up_term.shrunk, rows, weights)
+        return self.adapters.gradient("a1", self.up[1], rows, weights)
 
     def b1(self) -> AdapterFactor:
         rows, weights = Rows(self.derived.d_pre), self.routing.weights if self.early else None
         return self.adapters.gradient("b1", self.shrunk[0], rows, weights)
 
     def a2(self) -> AdapterFactor:
-        return self.adapters.gradient("a2", self.down_term.shrunk, Rows(self.derived.hidden), None)
+        return self.adapters.gradient("a2", self.down[1], Rows(self.derived.hidden), None)
 
     def b2(self) -> AdapterFactor:
         rows, weights = self._gathered(self.cotangent), None if self.early else self.routing.weights

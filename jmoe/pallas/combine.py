@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import WARP, WARPS, Ref
 from jmoe.pallas.launch import Target, block_index, launch
+from jmoe.pallas.single import Token
 from jmoe.pallas.warp import divide, live_count, warp_and_lane
 
 _PIECE = 8  # Elements in a thread's 16 bytes.
@@ -18,14 +19,14 @@ _BATCH = 8  # Rows that a thread keeps in flight.
 
 class Terms(NamedTuple):
     rows: Array  # [T * K, D]
-    row_of_pair: Array  # [T * K]
+    row_of_pair: Array | Token  # [T * K], or a single token's choices, with their weights.
     weights: Array | None  # [T, K]. None stands for ones.
     live_tokens: Array | None
 
 
 def combine(terms: Terms, tokens: int, target: Target) -> Array:
     """Sums in float32 and in order of choice. A dropped pair's weight is never read."""
-    width, top_k = terms.rows.shape[1], len(terms.row_of_pair) // tokens
+    width, top_k = terms.rows.shape[1], len(terms.rows) // tokens
     strips = pl.cdiv(width, WARP * _PIECE)  # A warp takes one strip of one token.
     batch = min(top_k, _BATCH)
 
@@ -33,16 +34,21 @@ def combine(terms: Terms, tokens: int, target: Target) -> Array:
         warp, lane = warp_and_lane()
         token, strip = divide(block_index() * WARPS + warp, strips)
         col = (strip * WARP + lane) * _PIECE
+        single = terms.row_of_pair.resolve() if isinstance(terms.row_of_pair, Token) else None
         intrinsics.follow_previous_kernel()
         live = (token < live_count(terms.live_tokens, tokens)) & (col < width)
 
         def row_of(choice: Array) -> Array:
             where = live & (choice < top_k)
+            if single:
+                return jnp.where(where & (intrinsics.shuffle(single[0], choice) >= 0), choice, -1)
             row = intrinsics.load(terms.row_of_pair, token * top_k + choice, where=where)
             return jnp.where(where, row, -1)
 
         def term(choice: Array, row: Array) -> Array:
             values = intrinsics.load(terms.rows, row, col, where=row >= 0, width=_PIECE)
+            if single:
+                return values * jnp.where(row >= 0, intrinsics.shuffle(single[1], choice), 0)
             if terms.weights is None:
                 return values
             return values * intrinsics.load(terms.weights, token, choice, where=row >= 0)

@@ -21,8 +21,11 @@ class Rates(NamedTuple):
     cache: float = 3.8e5  # Bytes from L2 that take the power of a microsecond of those.
     step: float = 0.04  # A stage's barriers.
     epilogue: float = 9e3  # Elements that one consumer unloads.
-    decode: float = 1.5e4  # Weights that one consumer decodes.
-    decoders: float = 3.0  # How many consumers' worth of that an SM can issue.
+    gather: float = 8e4  # Bytes of a weight gradient's factor that cp.async brings.
+    share: float = 6e4  # Bytes from L2 for each SM, when all of them draw on it.
+    decode: float = 6e4  # Weights that one SM can issue the decoding of.
+    stall: float = 1.1  # What a lone consumer's stalls add to that. More consumers hide them.
+    produce: float = 0.27  # The producer's time for a stage with scales.
     blend: float = 4.0  # The norm that joins two limits, since neither hides the other entirely.
 
 
@@ -46,16 +49,8 @@ def estimate(problem: Problem, shape: Shape, tile: Tile, rates: Rates = RATES) -
     def blend(*limits: float) -> float:
         return float(sum(limit**rates.blend for limit in limits) ** (1 / rates.blend))
 
-    # A short wgmma waits for its 64 rows of weights to leave shared memory.
-    macs = tile.span * tile.depth * max(load.height, (MMA_M + load.height) / 2)
     weights, rows = (size * tile.depth for size in _element_bytes(shape))
-    cached = weights * tile.span / tile.cluster + rows * load.height
-    multiply = macs / rates.macs / (1 + shape.fp8) + cached / rates.cache + rates.step
-    if shape.fp8:  # One consumer scales its product only while another's wgmmas run.
-        multiply *= 2 / tile.sharers
-    elif shape.decoded:
-        decoded = tile.span * tile.depth * (2 if shape.transposed else 1)
-        multiply = blend(multiply, decoded / rates.decode / min(tile.sharers, rates.decoders))
+    multiply = _step_time(shape, tile, load.height, rates)
     # One stage is being multiplied and another is released late. Only the rest hide latency.
     refill = rates.latency / (shape.stages(tile, problem.experts) - 1.5)
     draw = (weights * tile.span + rows * load.height) / rates.block
@@ -69,6 +64,27 @@ def estimate(problem: Problem, shape: Shape, tile: Tile, rates: Rates = RATES) -
     tail = blend(busy, last * memory) if last else 0
     # Blocks never finish together, and the longer a tile takes the further apart they are.
     return (waves + 0.1) * blend(busy, cores * memory) + tail + tile.turns * unload
+
+
+def _step_time(shape: Shape, tile: Tile, height: float, rates: Rates) -> float:
+    """With its operands in shared memory."""
+    weights, rows = (size * tile.depth for size in _element_bytes(shape))
+    # A short wgmma waits for its 64 rows of weights to leave shared memory.
+    macs = tile.span * tile.depth * (height if shape.decoded else max(height, (MMA_M + height) / 2))
+    cached = weights * tile.span / (1 if shape.fp8 else tile.cluster) + rows * height
+    time = macs / rates.macs / (1 + shape.fp8) + cached / rates.cache + rates.step
+    if shape.gathered:
+        is_down = (shape.gathered == "inputs") == (shape.layout == "in_out")
+        time += rows * (tile.rows if is_down else tile.span) / rates.gather
+    if shape.for_weights:
+        return max(time, cached / rates.share)
+    if shape.fp8:  # A consumer adds up its product while another's wgmmas run, if there is one.
+        time *= (1.45 if tile.sharers == 1 else 1.1) * (1.07 if tile.cluster > 1 else 1)
+        return max(time, rates.produce)
+    if shape.decoded:
+        decoded = tile.span * tile.depth * (2 if shape.transposed else 1)
+        return math.hypot(time, decoded / rates.decode * (1 + rates.stall / tile.sharers))
+    return time
 
 
 def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
@@ -88,7 +104,9 @@ def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
     height = tile.unit * max(mean_count(tile.unit) / row_tiles, 1)
     run: float = tile.depth if shape.layout == "out_in" else tile.span / shape.parts
     tiles = groups * row_tiles * math.ceil(outputs / tile.span)
-    waste = 1 + rates.burst * 2 / size / run + rates.reread * (1 - tile.cluster / row_tiles)
+    # fp8 tiles of different heights drift further apart.
+    reread = 1 if shape.fp8 and streams(problem, tile, outputs) else rates.reread
+    waste = 1 + rates.burst * 2 / size / run + reread * (1 - tile.cluster / row_tiles)
     return _Load(tiles, math.ceil(inputs / tile.depth), height, moved, waste)
 
 

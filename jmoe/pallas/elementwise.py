@@ -4,6 +4,7 @@ Its jaxpr is evaluated again with calls inlined, and with the operations that Pa
 slowly, spelled in others.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,29 +18,33 @@ from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import THREADS
 
 _NATIVE = frozenset(
-    """abs add and atan2 broadcast_in_dim clamp convert_element_type cos eq erf exp exp2 ge gt le
+    """abs add and atan2 broadcast_in_dim clamp convert_element_type cos eq erf exp2 ge gt le
     log log2 lt max min mul ne neg not one_minus_square or round rsqrt sign sin sqrt square sub
     xor""".split()  # noqa: SIM905
 )
 
 
+def _exp(x: Array) -> Array:
+    return intrinsics.approximate("ex2", x * math.log2(math.e))
+
+
 def _divide(x: Any, y: Any) -> Array:
-    return x * intrinsics.reciprocal(y) if jnp.ndim(y) else x / y
+    return x * intrinsics.approximate("rcp", y) if jnp.ndim(y) else x / y
 
 
 def _logistic(x: Array) -> Array:
-    return intrinsics.reciprocal(1 + jnp.exp(-x))
+    return intrinsics.approximate("rcp", 1 + _exp(-x))
 
 
 def _expm1(x: Array) -> Array:
     series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120))))
-    return intrinsics.select(jnp.abs(x) < 0.125, series, jnp.exp(x) - 1)
+    return intrinsics.select(jnp.abs(x) < 0.125, series, _exp(x) - 1)
 
 
 def _tanh(x: Array) -> Array:
     # The hardware's tanh has 11 bits, too few for the 1 + tanh(x) and 1 - tanh(x)^2 made of it.
     grown = _expm1(2 * jnp.clip(x, -10.0, 10.0))
-    return grown * intrinsics.reciprocal(grown + 2)
+    return grown * intrinsics.approximate("rcp", grown + 2)
 
 
 def _integer_pow(x: Array, y: int) -> Array:
@@ -49,7 +54,7 @@ def _integer_pow(x: Array, y: int) -> Array:
 
 
 def _pow(x: Array, y: float) -> Array:
-    return _integer_pow(x, int(y)) if y == int(y) else jnp.exp(float(y) * jnp.log(x))
+    return _integer_pow(x, int(y)) if y == int(y) else _exp(float(y) * jnp.log(x))
 
 
 _RESPELLED: dict[str, Callable[..., Array]] = {
@@ -57,6 +62,7 @@ _RESPELLED: dict[str, Callable[..., Array]] = {
     "copy": lambda x: x,
     "div": _divide,
     "erfc": lambda x: 1 - lax.erf(x),
+    "exp": _exp,
     "expm1": _expm1,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,

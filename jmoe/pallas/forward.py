@@ -1,6 +1,7 @@
 """The forward pass, stage by stage."""
 
 import dataclasses
+from typing import Any
 
 from jax import Array
 
@@ -12,13 +13,14 @@ from jmoe.pallas.cost import streams
 from jmoe.pallas.epilogue import Activate, Gating, Store, StoreAndZeroTail
 from jmoe.pallas.gemm import Inputs, gemm
 from jmoe.pallas.launch import Target
-from jmoe.pallas.lora.adapters import Adapters, plus_term
+from jmoe.pallas.lora.adapters import Adapters
 from jmoe.pallas.plan import Plan, route_and_sort, sort_by_expert
 from jmoe.pallas.projection import forward_weights
 from jmoe.pallas.quant.activations import Live, rows_for
 from jmoe.pallas.quant.table import Table
 from jmoe.pallas.rows import Rows, RowWeights
 from jmoe.pallas.schedule import Groups
+from jmoe.pallas.single import Token, is_single
 from jmoe.pallas.tactic import LayerTactic, MatmulTactic
 from jmoe.problem import Problem
 from jmoe.routing import Routing
@@ -27,34 +29,55 @@ from jmoe.routing import Routing
 def layer(
     operands: LayerOperands, problem: Problem, tactic: LayerTactic, target: Target, keep: bool
 ) -> tuple[Array, Saved | None]:
-    x, experts, gating = operands.x, operands.experts, gating_of(problem)
-    routing, plan = _route_and_sort(operands, problem, target)
-    groups = Groups(plan.sizes)
-    adapters = Adapters(operands, routing.ids, plan, gating, problem, tactic, target)
+    if is_single(problem) and not keep:
+        token = Token.of(operands, problem)
+        y, *_ = _project(operands, token, None, problem, tactic, target, keep)
+        return combine(Terms(y, token, None, operands.live_tokens), 1, target), None
 
-    on_input = RowWeights(routing.weights, plan.pair_of_row) if experts.weight_on_input else None
+    routing, plan = _route_and_sort(operands, problem, target)
+    y, pre_activation, shrunk = _project(operands, plan, routing, problem, tactic, target, keep)
+    on_output = None if operands.experts.weight_on_input else routing.weights
+    terms = Terms(y, plan.row_of_pair, on_output, operands.live_tokens)
+    out = combine(terms, problem.tokens, target)
+    computed = None if isinstance(operands.routing, Routing) else routing
+    return out, Saved(pre_activation, (computed, plan, shrunk)) if keep else None
+
+
+def _project(
+    operands: LayerOperands,
+    order: Plan | Token,
+    routing: Routing | None,
+    problem: Problem,
+    tactic: LayerTactic,
+    target: Target,
+    keep: bool,
+) -> tuple[Array, Any, tuple[Any, Any]]:
+    """Each row's output, and with `keep` its pre-activation and what the adapters shrank."""
+    x, experts, gating = operands.x, operands.experts, gating_of(problem)
+    adapters = Adapters(operands, routing, order, gating, problem, tactic, target)
     streamed = streams(problem, tactic.up, problem.hidden)
     w1 = forward_weights(w1_arrays(experts), experts.layout, gating.offsets, streamed)
     streamed = streams(problem, tactic.down, problem.model)
     w2 = forward_weights([experts.w2], experts.layout, streamed=streamed)
 
-    live, gathered = Live(len(x), operands.live_tokens), Rows(x, plan.pair_of_row, problem.top_k)
-    tokens = rows_for(w1_arrays(experts), gathered, live, target)
-    term, shrunk1 = adapters.term("up", gathered, w1, keep, on_input and on_input.weights)
+    on_input = None
+    if routing is not None and experts.weight_on_input:
+        on_input = RowWeights(routing.weights, order.pair_of_row)
+    live, gathered = Live(len(x), operands.live_tokens), Rows(x, order.pair_of_row, problem.top_k)
+    tokens = rows_for(w1_arrays(experts), gathered, live, target, upcoming=(w1, order.groups))
     affine = Affine(experts.bias1, on_input, gating.offsets)
-    up = Inputs(tokens, w1, groups, Activate(gating, keep), affine, upcoming=w2)
-    hidden, pre_activation = gemm(plus_term(up, term), tactic.up, x.dtype, target, "up")
+    up = Inputs(tokens, w1, order.groups, Activate(gating, keep), affine, upcoming=w2)
+    if tokens is not gathered:
+        up = dataclasses.replace(up, early="weights")
+    up, shrunk1 = adapters.add_to(up, "up", gathered, keep, on_input and on_input.weights)
+    hidden, pre_activation = gemm(up, tactic.up, x.dtype, target, "up")
 
-    live = dataclasses.replace(live, row_of_pair=plan.row_of_pair)
+    live = dataclasses.replace(live, row_of_pair=order.row_of_pair)
     rows = rows_for([experts.w2], Rows(hidden), live, target)
-    term, shrunk2 = adapters.term("down", Rows(hidden), w2, keep)
-    down = Inputs(rows, w2, groups, Store(), Affine(experts.bias2), early=True)
-    y = gemm(plus_term(down, term), tactic.down, x.dtype, target, "down")
-
-    on_output = None if experts.weight_on_input else routing.weights
-    out = combine(Terms(y, plan.row_of_pair, on_output, operands.live_tokens), len(x), target)
-    computed = None if isinstance(operands.routing, Routing) else routing
-    return out, Saved(pre_activation, (computed, plan, (shrunk1, shrunk2))) if keep else None
+    down = Inputs(rows, w2, order.groups, Store(), Affine(experts.bias2), early="weights")
+    down, shrunk2 = adapters.add_to(down, "down", Rows(hidden), keep)
+    y = gemm(down, tactic.down, x.dtype, target, "down")
+    return y, pre_activation, (shrunk1, shrunk2)
 
 
 def matmul(operands: MatmulOperands, tactic: MatmulTactic, target: Target) -> Array:

@@ -8,7 +8,7 @@ through shared memory, and hand it to the epilogue a slab of rows at a time.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jmoe.pallas.launch import Target, block_index, cluster_rank, launch, warpgr
 from jmoe.pallas.ring import Ring, Steps, specialise, tile_roles
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.schedule import Groups, Schedule, Work, most_row_tiles
+from jmoe.pallas.single import Token
 from jmoe.pallas.staging import Product, Staging
 from jmoe.pallas.tile import Tile
 from jmoe.pallas.warp import divide, divide_up
@@ -34,19 +35,20 @@ from jmoe.pallas.weights import Pass, Weights
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """With `early` the kernel starts to load weights while the one before it still runs.
+    """`early` says how far the kernel may get while the one before it still runs.
 
-    That is safe only if the groups and the weights were inputs of that one too. `upcoming` is never
-    read. It makes the next GEMM's weights such an input, whatever order XLA would have chosen.
+    "weights" are loaded safely if they and the groups were inputs of that one too. The "product" is
+    if all but the epilogue's arrays were. `upcoming` is never read. It makes the next GEMM's
+    weights such an input, whatever order XLA would have chosen.
     """
 
     rows: Rows
     weights: Weights
-    groups: Groups
+    groups: Groups | Token
     epilogue: Epilogue
     affine: Affine = dataclasses.field(default_factory=Affine)
     upcoming: Weights | None = None
-    early: bool = static(default=False)
+    early: Literal["weights", "product"] | None = static(default=None)
 
 
 class _Scratch(NamedTuple):
@@ -66,7 +68,7 @@ def gemm(inputs: Inputs, tile: Tile, dtype: Any, target: Target, name: str) -> A
     clusters = min(most_tiles, max(1, target.cores // tile.cluster))
 
     def body(inputs: Inputs, outputs: Any, scratch: _Scratch) -> None:
-        schedule = Schedule(tile, inputs.groups, col_tiles, clusters, *scratch.tables)
+        schedule = inputs.groups.schedule(tile, col_tiles, clusters, *scratch.tables)
         block = _Block(tile, inputs, outputs, scratch, schedule)
         specialise(
             scratch.ring,
@@ -74,6 +76,7 @@ def gemm(inputs: Inputs, tile: Tile, dtype: Any, target: Target, name: str) -> A
             produce=block.produce,
             consume=block.consume,
             early=inputs.early,
+            lean=rows.scales is not None,
         )
 
     scratch = _Scratch(
@@ -93,7 +96,6 @@ def gemm(inputs: Inputs, tile: Tile, dtype: Any, target: Target, name: str) -> A
         blocks=clusters,
         warpgroups=tile.consumers + 1,
         cluster=tile.cluster,
-        approx_math=True,
     )
 
 
@@ -114,7 +116,7 @@ class _Block:
 
     def produce(self) -> None:
         count, preloaded = self.schedule.count(), jnp.int32(0)
-        if self.inputs.early:
+        if self.inputs.early == "weights":
             preloaded = jnp.minimum(count * self.steps, self.scratch.ring.stages)
             pl.loop(0, preloaded)(self._preload)
             intrinsics.follow_previous_kernel(release=False)
@@ -164,11 +166,14 @@ class _Block:
         steps = Steps(scratch.ring, turn * self.steps, self.steps, tile_roles(tile)[0])
 
         def multiply(height: int) -> Product:
-            run = Pass(tile, work, height, steps, scratch.weights_smem, *scratch.rows_smem)
+            smem = scratch.weights_smem, *scratch.rows_smem
+            run = Pass(tile, work, height, steps, self.inputs.rows, *smem)
             return staging.cut(affine.apply(weights.multiply(run)))
 
         # wgmma's N is part of the instruction, so each height has a loop of its own.
         heights = range(tile.unit, tile.rows + 1, tile.unit)
         loops = [functools.partial(multiply, height) for height in heights]
         product = lax.switch(divide_up(work.live_rows, tile.unit) - 1, loops)
+        if self.inputs.early == "product":
+            intrinsics.follow_previous_kernel(release=False)
         staging.unload(product, work, self.inputs.epilogue, self.outputs)

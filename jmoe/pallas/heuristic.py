@@ -33,7 +33,7 @@ def _best_tiles(problem: Problem, shape: Shape) -> list[Tile]:
     times = {
         tile: estimate(problem, shape, tile)
         for tile in _TILES
-        if _is_apt(problem, tile) and not illegal_tile(tile, shape, problem.experts)
+        if _is_apt(problem, shape, tile) and not illegal_tile(tile, shape, problem.experts)
     }
     best: list[Tile] = []
     for tile in sorted(times, key=times.__getitem__):
@@ -42,7 +42,9 @@ def _best_tiles(problem: Problem, shape: Shape) -> list[Tile]:
     return best
 
 
-def _is_apt(problem: Problem, tile: Tile) -> bool:
+def _is_apt(problem: Problem, shape: Shape, tile: Tile) -> bool:
+    if problem.rank2 and shape.effort > 1 and tile.rows * tile.cols > 96 * 128:
+        return False  # An epilogue that holds both a pre-activation and a term would spill.
     if tile.cluster > 1 and (tile.rows < 96 or problem.rows_per_expert <= tile.rows):
         return False  # The second block would have few rows, and would halve the bytes in flight.
     return tile.consumers > 1 or tile.rows <= 64  # Nothing would hide a lone consumer's epilogue.

@@ -42,7 +42,6 @@ def launch(
     blocks: int,
     warpgroups: int = 1,
     cluster: int = 1,
-    approx_math: bool = False,
 ) -> Any:
     """Runs `body(inputs, outputs, scratch)` with a reference for each leaf of those pytrees.
 
@@ -67,7 +66,6 @@ def launch(
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
-            approx_math=approx_math,
             unsafe_no_auto_barriers=True,
             reduction_scratch_bytes=0,
         ),

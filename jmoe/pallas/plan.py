@@ -23,6 +23,7 @@ from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import THREADS, WARP, WARPS, Ref
 from jmoe.pallas.launch import Target, block_index, launch, warpgroup_index
 from jmoe.pallas.route import route, route_tokens, routing_type
+from jmoe.pallas.schedule import Groups
 from jmoe.pallas.warp import divide, live_count, scan_into, warp_and_lane
 from jmoe.routing import Routing
 
@@ -39,6 +40,10 @@ class Plan(NamedTuple):
     pair_of_row: Array  # [T * K], unspecified past the last expert's rows.
     row_of_pair: Array  # [T * K], -1 where the id was dropped.
 
+    @property
+    def groups(self) -> Groups:
+        return Groups(self.sizes)
+
 
 class Pairs(NamedTuple):
     ids: Array  # [T, K]
@@ -52,22 +57,27 @@ class Pairs(NamedTuple):
 
     def local_experts(self, indices: list[Array], limit: Array, experts: int) -> list[Array]:
         """The expert held here that each pair below `limit` chose, or -1."""
-
-        def checked(ids: list[Array], wanted: list[Array], bound: int) -> list[Array]:
-            return [
-                jnp.where(w & _is_below(i, bound), i, -1) for i, w in zip(ids, wanted, strict=True)
-            ]
-
         live = [_is_below(pair, limit) for pair in indices]
         ids = [
             intrinsics.load(self.ids, *divide(pair, self.ids.shape[1]), where=where)
             for pair, where in zip(indices, live, strict=True)
         ]
-        if self.expert_map is not None:
-            ids = checked(ids, live, self.expert_map.shape[0])
-            live = [i >= 0 for i in ids]
-            ids = [intrinsics.load(self.expert_map, i, where=i >= 0) for i in ids]
-        return checked(ids, live, experts)
+        return held_here(ids, live, self.expert_map, experts)
+
+
+def held_here(
+    ids: list[Array], live: list[Array], expert_map: Ref | None, experts: int
+) -> list[Array]:
+    """Which of the `experts` held here each live id names, or -1."""
+
+    def checked(ids: list[Array], wanted: list[Array], bound: int) -> list[Array]:
+        return [jnp.where(w & _is_below(i, bound), i, -1) for i, w in zip(ids, wanted, strict=True)]
+
+    if expert_map is not None:
+        ids = checked(ids, live, expert_map.shape[0])
+        live = [i >= 0 for i in ids]
+        ids = [intrinsics.load(expert_map, i, where=i >= 0) for i in ids]
+    return checked(ids, live, experts)
 
 
 class _Scratch(NamedTuple):

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from jmoe.experts import Weight, in_out, other_layout
-from jmoe.pallas.quant.weights import quantized_weights
+from jmoe.pallas.quant.decoded import DecodedWeights, TransposedWeights
+from jmoe.pallas.quant.native import Fp8Weights
 from jmoe.pallas.weights import DenseWeights, Part, Weights
 from jmoe.quant.weight import QuantizedWeight
 
@@ -17,7 +18,7 @@ def forward_weights(
         parts = [Part((array,)) for array in arrays]
     width = in_out(arrays[0], layout)[1] * len(arrays) // len(parts)
     if isinstance(arrays[0], QuantizedWeight):
-        return quantized_weights(parts, width, transposed=False, streamed=streamed)
+        return (Fp8Weights if arrays[0].scheme.fp8 else DecodedWeights).of(parts, width, streamed)
     return DenseWeights(tuple(parts), width, streamed, layout)
 
 
@@ -25,5 +26,5 @@ def transposed_weights(arrays: Sequence[Weight], layout: str) -> Weights:
     """For the gradient of the inputs, given that of all the arrays' outputs side by side."""
     parts, width = (Part(tuple(arrays)),), in_out(arrays[0], layout)[0]
     if isinstance(arrays[0], QuantizedWeight):
-        return quantized_weights(parts, width, transposed=True, streamed=False)
+        return TransposedWeights.of(parts, width, streamed=False)
     return DenseWeights(parts, width, False, other_layout(layout))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -70,34 +71,36 @@ class Steps:
 
         `multiply(accumulators, slot)` issues a step's wgmmas, one for each accumulator.
         """
-        empty = self.ring.empty
 
         def run(*accumulators: Ref) -> list[Array]:
-            def consume(k: Array, slot: Array, previous: Array) -> Array:
+            def step(k: Array, slot: Array, _: None) -> None:
                 multiply(accumulators, slot)
-                # This step's wgmmas still read their slot, so slots are released one step late.
                 plgpu.wgmma_wait(len(accumulators))
-                plgpu.barrier_arrive(empty.at[previous], predicate=k > 0)
-                return slot
 
-            last = self._when_full(consume, self._first_slot())
-            blocks = [acc[...] for acc in accumulators]
-            plgpu.barrier_arrive(empty.at[last], predicate=jnp.greater(self.count, 0))
-            return blocks
+            self.fold(step, None, late=True)
+            return [acc[...] for acc in accumulators]
 
         height, width = shape
         return pl.run_scoped(run, *[plgpu.ACC((MMA_M, width), jnp.float32)] * (height // MMA_M))
 
-    def fold[T](self, step: Callable[[Array, Array, T], T], initial: T) -> T:
-        """For a `step(k, slot, carry)` that has finished with its slot when it returns."""
+    def fold[T](self, step: Callable[[Array, Array, T], T], initial: T, late: bool = False) -> T:
+        """Runs `step(k, slot, carry)`, whose last use of the slot must be a wgmma.
 
-        def consume(k: Array, slot: Array, carry: T) -> T:
-            carry = step(k, slot, carry)
-            intrinsics.sync_threads()  # One thread arrives for all.
-            plgpu.barrier_arrive(self.ring.empty.at[slot])
-            return carry
+        That speaks for all four warps, so one thread can release the slot. With `late` a step may
+        leave its own wgmmas in flight, and its slot is released after the next.
+        """
+        empty = self.ring.empty
 
-        return self._when_full(consume, initial)
+        def consume(k: Array, slot: Array, state: tuple[T, Array]) -> tuple[T, Array]:
+            carry, previous = step(k, slot, state[0]), state[1]
+            intrinsics.arrive_once(empty, *((previous, k > 0) if late else (slot,)))
+            return carry, slot
+
+        result, last = self._when_full(consume, (initial, self._first_slot()))
+        if late:
+            plgpu.wgmma_wait(0)
+            intrinsics.arrive_once(empty, last, jnp.greater(self.count, 0))
+        return result
 
     def _first_slot(self) -> Array:
         return divide(self.first, self.ring.stages)[1]
@@ -123,34 +126,38 @@ def specialise(
     prepare: Callable[[], None],
     produce: Callable[[], None],
     consume: Callable[[], None],
-    early: bool = False,
+    early: Literal["weights", "product"] | None = None,
+    lean: bool = False,
 ) -> None:
     """Gives each warpgroup its role. The last one runs `prepare` for all, and then produces.
 
-    With `early`, `produce` must itself follow the previous kernel.
+    With `early` "weights", `produce` must itself follow the previous kernel, and with "product"
+    `consume` must. With `lean` the producer leaves more registers to the consumers.
     """
+    spare = 8 * lean
 
     def producer() -> None:
         if ring.consumers == 2:
-            plgpu.set_max_registers(56, action="decrease")
+            plgpu.set_max_registers(56 - 2 * spare, action="decrease")
         if not early:
             intrinsics.follow_previous_kernel(release=False)
         prepare()
         plgpu.barrier_arrive(ring.prepared)
         produce()
         # No sooner: the next kernel's early loads should queue behind ours and bridge the gap.
-        intrinsics.release_next_kernel()
+        intrinsics.follow_previous_kernel()
         # A block must outlive the arrivals that the rest of its cluster sends it.
         pl.loop(0, ring.stages)(lambda slot: plgpu.barrier_wait(ring.empty.at[slot]))
 
     def consumer() -> None:
         if ring.consumers == 2:
-            plgpu.set_max_registers(224, action="increase")
+            plgpu.set_max_registers(224 + spare, action="increase")
         opens = warpgroup_index() < ring.consumers // ring.teams
         pl.loop(0, ring.stages)(
             lambda slot: plgpu.barrier_arrive(ring.empty.at[slot], predicate=opens)
         )
-        intrinsics.follow_previous_kernel(release=False)
+        if early != "product":
+            intrinsics.follow_previous_kernel(release=False)
         plgpu.barrier_wait(ring.prepared)
         consume()
 

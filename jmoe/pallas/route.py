@@ -42,20 +42,23 @@ def route_tokens(
     inputs: RouteOperands, outputs: Routing, first: Array, ids_smem: Ref | None = None
 ) -> None:
     """Routes the four tokens from `first`. `ids_smem` gets a copy of the ids."""
-    router = inputs.router
-    token = TokenLogits(inputs, first)
+    (token, weights, ids), top_k = choose(inputs, first), inputs.router.top_k
+    for rank, weight, id_ in zip(spread_indices(top_k), weights, ids, strict=True):
+        results = (outputs.weights, weight), (outputs.ids, id_)
+        for ref, value in results if ids_smem is None else (*results, (ids_smem, id_)):
+            intrinsics.store(ref, token.index, rank, value=value, where=token.live & (rank < top_k))
+
+
+def choose(inputs: RouteOperands, first: Array) -> tuple["TokenLogits", Spread, Spread]:
+    """This warp's token of the four from `first`, and the weights and ids of its choices."""
+    router, token = inputs.router, TokenLogits(inputs, first)
     candidates = zip(token.experts, _keys(token), strict=True)
     keys = [jnp.where(token.holds(expert), key, _ABSENT) for expert, key in candidates]
     if router.groups > router.top_groups:
         keys = _keep_best_groups(keys, router, token.count)
     ids, _ = _take_best(keys, router.top_k)
-    weights = [router.scale * weight for weight in token.weights(ids)]
-    for rank, weight, id_ in zip(spread_indices(router.top_k), weights, ids, strict=True):
-        where = token.live & (rank < router.top_k)
-        id_ = jnp.where(token.routed, id_, -1)
-        results = (outputs.weights, jnp.where(token.routed, weight, 0)), (outputs.ids, id_)
-        for ref, value in results if ids_smem is None else (*results, (ids_smem, id_)):
-            intrinsics.store(ref, token.index, rank, value=value, where=where)
+    weights = [jnp.where(token.routed, router.scale * weight, 0) for weight in token.weights(ids)]
+    return token, weights, [jnp.where(token.routed, id_, -1) for id_ in ids]
 
 
 def spread_indices(count: int) -> Spread:

@@ -23,7 +23,8 @@ from jmoe.pallas.warp import divide
 class Rows:
     """An `array` that is in the plan's order already, or with `pair_of_row` has a row a token.
 
-    Rows in fp8 come with `scales`, as a table of one matrix.
+    Rows in fp8 come with `scales`, as a table of one matrix. Those that change along a row are
+    staged with it.
     """
 
     array: Array
@@ -52,8 +53,16 @@ class Rows:
         dtype = self.array.dtype
         if self.scales is None:
             return plgpu.SMEM((stages, tile.rows, tile.depth), dtype, transforms=SWIZZLED), None
-        values = intrinsics.byte_stages(stages, tile.rows, FP8_DEPTH, dtype)
-        return values, self.scales.stages_type(stages, tile.rows, FP8_DEPTH)
+        scales = (
+            self.scales.stages_type(stages, tile.rows, FP8_DEPTH) if self.scales.across else None
+        )
+        return intrinsics.byte_stages(stages, tile.rows, FP8_DEPTH, dtype), scales
+
+    def whole_scale(self, work: Work, place: Array, live: Array) -> Array:
+        """The scale at a place in a tile, for rows that have only one."""
+        assert self.scales is not None
+        [pair] = self.look_up(work.first_row, work.live_rows, [place])
+        return self.scales.load(0, divide(pair, self.top_k)[0], live)
 
     def gatherer(self, tile: Tile, work: Work, stages: Any) -> Callable[[Array, Array], None]:
         """A function that starts to fill a slot with a tile's rows, from a column."""
@@ -63,13 +72,12 @@ class Rows:
             return [*zip(places, self.sources(pairs, work.live_rows, places), strict=True)]
 
         sources = [source for _, source in located(slab_places(tile.rows))]
-        firsts = range(0, 0 if self.scales is None else tile.rows, THREADS)
+        firsts = range(0, 0 if stages[1] is None else tile.rows, THREADS)
         scaled = located([intrinsics.thread_index() + first for first in firsts])
-        # Columns past the end must be zeros. A dead row's stale bits reach only its own results.
-        overhangs = self.array.shape[1] % stages[0].shape[2] > 0
 
         def gather(slot: Array, col: Array) -> None:
-            intrinsics.gather_rows(self.array, sources, col, stages[0], slot, zero_fill=overhangs)
+            # A dead row's stale bits reach only its own results.
+            intrinsics.gather_rows(self.array, sources, col, stages[0], slot, zero_fill=False)
             for place, source in scaled:
                 assert self.scales is not None
                 self.scales.copy((0, source, col), FP8_DEPTH, stages[1], slot, place, source >= 0)

@@ -6,7 +6,7 @@ and leaves no sliver of a tile that would load a whole tile's weights for a few 
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,9 @@ class Groups:
     def table_type(self) -> Ref:
         return plgpu.SMEM((self.count + 1,), jnp.int32)
 
+    def schedule(self, tile: Tile, *arguments: Any) -> "Schedule":
+        return Schedule(tile, self, *arguments)
+
     def first_row(self, group: Array, start: Array) -> Array:
         """For a group with that entry in the table of `write_starts`."""
         return group * self.stride if self.stride else start
@@ -78,7 +81,7 @@ class Work(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     tile: Tile
-    groups: Groups
+    groups: Any  # What made it.
     col_tiles: int
     clusters: int
     row_starts: Ref  # [G + 1], in shared memory

@@ -57,6 +57,8 @@ class Shape(NamedTuple):
     for_weights: bool = False
     effort: float = 1.0  # The epilogue's, over that of a plain store.
     scheme: Scheme | None = None
+    scaled_by_step: bool = False  # Whether fp8 rows have a scale for each step.
+    gathered: str | None = None  # Which of a weight gradient's two factors has a row a token.
 
     @property
     def transposed(self) -> bool:
@@ -89,15 +91,17 @@ def shapes(problem: Problem) -> dict[str, Shape]:
     layout1, layout2 = ("out_in" if scheme else layout for scheme in (first, second))
     if problem.direction == "forward":
         parts = 2 if problem.gate in ("first", "last", "pair") else 1
-        up = Shape(model, outputs // parts, layout1, parts, scheme=first)
-        down = Shape(hidden, model, layout2, scheme=second)
+        steps = [bool(scheme and scheme.group) for scheme in (problem.x_format or first, second)]
+        up = Shape(model, outputs // parts, layout1, parts, scheme=first, scaled_by_step=steps[0])
+        down = Shape(hidden, model, layout2, scheme=second, scaled_by_step=steps[1])
         return {"up": up, "down": down} if problem.op == "experts" else {"tile": up}
     up = Shape(outputs // arrays, model, other_layout(layout1), segments=arrays, scheme=first)
     w1 = Shape(model, outputs // arrays, layout, for_weights=True)
     if problem.op != "experts":
         return {"lhs": up, "rhs": w1}
+    w1 = w1._replace(gathered="inputs")
     down = Shape(model, hidden, other_layout(layout2), effort=4, scheme=second)
-    w2 = Shape(hidden, model, layout, for_weights=True)
+    w2 = Shape(hidden, model, layout, for_weights=True, gathered="outputs")
     return {"up": up, "down": down, "w1": w1, "w2": w2}
 
 
@@ -139,8 +143,8 @@ def illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
         return "its accumulators would spill from the registers"
     if tile.turns and tile.consumers != 2:
         return "taking turns needs two consumers"
-    if tile.consumers == 4 and not (shape.decoded and tile.rows <= 32 and tile.cols == MMA_M):
-        return f"four consumers are for decoded weights, at most 32 rows and cols={MMA_M}"
+    if tile.consumers == 4 and not (shape.decoded and tile.rows <= 64 and tile.cols == MMA_M):
+        return f"four consumers are for decoded weights, at most 64 rows and cols={MMA_M}"
     halves_adjoin = shape.decoded or (shape.layout == "out_in" and tile.sharers == 1)
     if tile.cols < shape.parts * MMA_M and not halves_adjoin:
         return "one wgmma holds a gate and an up half only for one consumer of out_in weights"
@@ -157,7 +161,14 @@ def _illegal_if_quantised(tile: Tile, shape: Shape) -> str | None:
         return f"depth={tile.depth} is more than the {shape.inputs} inputs"
     if shape.fp8 and tile.depth != min(shape.inputs, FP8_DEPTH):
         return f"fp8 takes depth={min(shape.inputs, FP8_DEPTH)}"
-    # fp8 also holds one wgmma's product and the rows' scales, and the others what they decode.
-    if tile.rows * (tile.cols + 96 * shape.fp8) > (168 if shape.fp8 else 128) * 128:
+    if _registers(tile, shape) > 192:
         return "its accumulators would spill from the registers"
     return None
+
+
+def _registers(tile: Tile, shape: Shape) -> int:
+    """A consumer thread's, for its sums and for the operands that it holds beside them."""
+    sums = tile.rows * tile.cols // 128
+    if not shape.fp8:
+        return sums + (64 if shape.transposed else 32)
+    return sums + tile.rows // 2 + (tile.rows // 4 if shape.scaled_by_step else 0)

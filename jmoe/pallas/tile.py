@@ -85,9 +85,9 @@ class Tile:
         row, weights = 2 * self.depth, self.span * self.depth * weight_bits(scheme) // 8
         if scheme is None:
             return self.rows * row + weights
-        if scheme.fp8 and not transposed:
-            row = FP8_DEPTH + 4
         height, breadth = (self.depth, self.span) if transposed else (self.span, self.depth)
+        if scheme.fp8 and not transposed:
+            return self.rows * (FP8_DEPTH + 4) + weights + height // 8
         entries = max(breadth // (scheme.group or breadth), 1)
         entry = jnp.dtype(scheme.scale_dtype).itemsize + scheme.zeros
         # Staging a run takes up to a word more than its entries, and a global scale takes one.

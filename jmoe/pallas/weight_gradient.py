@@ -2,7 +2,7 @@
 
 It shares the GEMM's ring and staging, but the hardware schedule differs. The ragged axis is the
 contraction, so every group has the same tiles and they take different numbers of steps. Both
-operands are gathered, with dead rows zeroed in both, and both reach wgmma transposed.
+operands reach wgmma transposed. In a group's last step both are gathered, to zero the dead rows.
 """
 
 import dataclasses
@@ -40,6 +40,30 @@ class Factor:
     @classmethod
     def of(cls, rows: Rows) -> "Factor":
         return cls(rows, rows.array.shape[1])
+
+    def load(
+        self,
+        looked_up: list[Array],
+        first: Array,
+        left: Array,
+        col: Array,
+        stage: tuple[Ref, Array],
+        barrier: tuple[Ref, Array],
+    ) -> None:
+        """Starts to fill a stage from row `first`, after which its group has `left` rows."""
+        rows, (_, height, breadth) = self.rows, stage[0].shape
+
+        def gather() -> None:
+            sources = rows.sources(looked_up, left, slab_places(height))
+            intrinsics.gather_rows(rows.array, sources, self.offset + col, *stage, zero_fill=True)
+
+        def copy() -> None:
+            intrinsics.copy_rows(rows.array, first, self.offset + col, *stage, *barrier)
+
+        if rows.pair_of_row is None and rows.count >= height and rows.array.shape[1] >= breadth:
+            lax.cond(left < height, gather, copy)
+        else:
+            gather()
 
 
 class _Inputs(NamedTuple):
@@ -144,13 +168,11 @@ class _Block:
         def load_stage(step: Array, looked_up: list[list[Array]]) -> list[list[Array]]:
             upcoming = look_up(step + 1)  # A step early, to hide the indices' latency.
             slot, full = ring.acquire(task.first_step + step, task.turn)
+            first, left = task.first_row + step * tile.depth, task.rows - step * tile.depth
             for factor, found, col, smem in zip(
                 factors, looked_up, cols, self.scratch.factors_smem, strict=True
             ):
-                sources = factor.rows.sources(found, task.rows - step * tile.depth, places)
-                intrinsics.gather_rows(
-                    factor.rows.array, sources, factor.offset + col, smem, slot, zero_fill=True
-                )
+                factor.load(found, first, left, col, (smem, slot), (ring.full, full))
             intrinsics.arrive_when_gathered(ring.full, full)
             return upcoming
 

@@ -16,6 +16,7 @@ from jmoe.experts import in_out
 from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import SWIZZLED, Ref
 from jmoe.pallas.ring import Steps, tile_roles
+from jmoe.pallas.rows import Rows
 from jmoe.pallas.schedule import Work
 from jmoe.pallas.tile import MMA_M, Tile
 from jmoe.pallas.warp import divide
@@ -37,9 +38,10 @@ class Pass(NamedTuple):
     work: Work
     height: int
     steps: Steps
+    rows: Rows
     weights_smem: Any
     rows_smem: Ref
-    row_scales_smem: Ref | None  # [stages, rows, 1], for rows in fp8.
+    row_scales_smem: Ref | None  # [stages, rows, 1], for rows with a scale for each step.
 
 
 @dataclasses.dataclass(frozen=True)

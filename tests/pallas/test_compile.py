@@ -52,7 +52,12 @@ def train(case):
 
 @pytest.mark.parametrize(
     ("tokens", "sorting"),
-    [(1, ["route_and_plan"]), ((3, 20), ["route", "plan"]), (2000, ["route", "count", "plan"])],
+    [
+        (1, []),
+        (2, ["route_and_plan"]),
+        ((3, 20), ["route", "plan"]),
+        (2000, ["route", "count", "plan"]),
+    ],
     ids=str,
 )
 def test_the_forward_pass_is_kernels_alone(tokens, sorting):
@@ -113,8 +118,17 @@ def test_a_small_batch_takes_one_more_kernel_for_each_adapted_projection():
     found = operations(lower_for_h100(call, case := adapted(2, ranks=(4, 4))))
     names = [name.removeprefix("jmoe_") for name, _ in found]
     assert names == ["route_and_plan", "up_lora", "up", "down_lora", "down", "combine"]
-    # Only that lets the up GEMM load them early.
+    # Only that lets the up GEMM multiply meanwhile.
     assert {case.experts.w1.shape, (5,)} <= {*dict(found)["jmoe_up_lora"]}
+
+
+def test_rounded_rows_are_ready_before_the_adapters_kernel_lets_a_gemm_start():
+    case = with_variants(adapted(1), "fp8_block", "fp8_block")
+    found = operations(lower_for_h100(call, case))
+    names = [name.removeprefix("jmoe_") for name, _ in found]
+    assert names == ["quantize", "up_lora", "up", "quantize", "down_lora", "down", "combine"]
+    scales = {"jmoe_up_lora": (1, 1, 1), "jmoe_down_lora": (1, 2, 2)}
+    assert all(shape in dict(found)[name] for name, shape in scales.items())
 
 
 def test_adapters_train_by_kernels_alone_with_no_weight_gradient():

@@ -41,9 +41,7 @@ def in_a_kernel(x, interpret):
                 intrinsics.store(ref, thread, 0, value=value)
 
     types = [[jax.ShapeDtypeStruct(X.shape, X.dtype)] * 2] * len(FUNCTIONS)
-    return launch(
-        body, x, types, name="test", target=Target(interpret, 1), blocks=1, approx_math=True
-    )
+    return launch(body, x, types, name="test", target=Target(interpret, 1), blocks=1)
 
 
 @pytest.mark.parametrize("interpret", [True, pytest.param(False, marks=pytest.mark.gpu)])

@@ -105,16 +105,36 @@ def test_vectors_are_gathered_masked_and_rounded(interpret, dtype, width):
         assert_same_bits(run(body, source, expected, interpret=interpret), expected)
 
 
-def test_reciprocal(interpret):
-    values = np.exp(normal(np.random.default_rng(0), (128, 4), scale=15))
+def test_reciprocals_and_powers_of_two(interpret):
+    values = normal(np.random.default_rng(0), (128, 4), scale=25)
+    expected = [1 / values, np.float32(2 ** np.float64(values))]
 
-    def body(values_gmem, out_gmem, _):
+    def body(values_gmem, outputs, _):
         thread = intrinsics.thread_index()
         intrinsics.prefetch(values_gmem, thread, 0, where=True)
-        inverse = intrinsics.reciprocal(intrinsics.load(values_gmem, thread, 0, width=4))
-        intrinsics.store(out_gmem, thread, 0, value=inverse)
+        own = intrinsics.load(values_gmem, thread, 0, width=4)
+        for op, out_gmem in zip(("rcp", "ex2"), outputs, strict=True):
+            intrinsics.store(out_gmem, thread, 0, value=intrinsics.approximate(op, own))
 
-    np.testing.assert_array_max_ulp(run(body, values, values, interpret=interpret), 1 / values, 1)
+    inverses, powers = run(body, values, expected, interpret=interpret)
+    np.testing.assert_array_max_ulp(inverses, expected[0], 1)
+    np.testing.assert_array_max_ulp(powers, expected[1], 2)
+
+
+def test_exchanges_within_a_quad(interpret):
+    values = normal(np.random.default_rng(0), (128, 4), "bfloat16").astype(np.float32)
+    picks, quads = [(3, 2), (0, None), (1, 0), (2, 2)], values.reshape(32, 4, 4)
+    picked = [values[:, i] if lane is None else quads[:, lane, i].repeat(4) for i, lane in picks]
+    expected = [np.stack(picked, axis=1)] * 2
+
+    def body(values_gmem, outputs, _):
+        thread = intrinsics.thread_index()
+        own = intrinsics.load(values_gmem, thread, 0, width=4)
+        for dtype, out_gmem in zip(("float32", "bfloat16"), outputs, strict=True):
+            value = intrinsics.from_quad(own.astype(dtype), picks).astype("float32")
+            intrinsics.store(out_gmem, thread, 0, value=value)
+
+    assert_same_bits(run(body, values, expected, interpret=interpret), expected)
 
 
 @pytest.mark.parametrize("count", [1, 33, 600])

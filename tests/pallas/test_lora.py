@@ -37,8 +37,7 @@ def plan_of(ids, experts):
     return Plan(sizes, pairs, np.argsort(pairs).astype(np.int32)), ids.ravel()[pairs]
 
 
-@pytest.mark.parametrize(("exact", "tolerance"), [(False, 5e-4), (True, 1e-6)])
-def test_products_within_a_warp(interpret, exact, tolerance):  # noqa: F811
+def test_products_within_a_warp(interpret):  # noqa: F811
     rng = np.random.default_rng(0)
     left, right, start = (normal(rng, (n, 128, 4)) for n in (3, 2, 3))
     # Line j of quad q gives column 2 q + j, and a row is spread over its quad's four threads.
@@ -54,11 +53,11 @@ def test_products_within_a_warp(interpret, exact, tolerance):  # noqa: F811
             for ref in inputs
         )
         lines = (intrinsics.Lines([*map(intrinsics.unpack, v)], "float32") for v in (left, right))
-        for line, total in enumerate(intrinsics.add_products(sums, *lines, exact)):
+        for line, total in enumerate(intrinsics.add_products(sums, *lines)):
             intrinsics.store(out_gmem, line, thread, 0, value=total)
 
     result = run(body, (left, right, start), expected, interpret=interpret)
-    assert_close(result, expected, tolerance)
+    assert_close(result, expected, 5e-4)
 
 
 def test_batches_are_full_and_hold_every_row_once(target):

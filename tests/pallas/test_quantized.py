@@ -53,21 +53,21 @@ def every_code(dtype):
     exponents = np.int32(byte) % 24 + 116
     exponents[7] = 255
     powers = np.float32(np.uint8(exponents).view(ml_dtypes.float8_e8m0fnu))
-    zeros = np.int32(byte * 7)
+    zeros, e4m3 = np.int32(byte * 7), np.float32(byte[::-1].view(E4M3))
     return [
-        (integer, Scheme("int4"), [one], np.float32(nibbles) - 8),
+        (integer, Scheme("int4"), [], np.float32(nibbles) - 8),
         (
             integer,
-            Scheme("int4", scale_dtype=dtype),
-            [one, zeros % 16],
-            nibbles - zeros[:, None] % 16,
+            Scheme("int4", group=32, scale_dtype=dtype, zeros=True),
+            [zeros % 16, one / 4],
+            (nibbles - zeros[:, None] % 16) / 4,
         ),
-        (integer, Scheme("int8", signed=True), [one], both.view(np.int8)),
-        (integer, Scheme("int8"), [one], np.float32(both) - 128),
-        (integer, Scheme("int8"), [one, zeros], both - zeros[:, None]),
-        (fp4, Scheme("nvfp4"), [3 * one, one / 4], e2m1 * 0.75),
+        (integer, Scheme("int8", signed=True), [], both.view(np.int8)),
+        (integer, Scheme("int8", group=32), [one], np.float32(both) - 128),
+        (integer, Scheme("int8", zeros=True), [zeros], both - zeros[:, None]),
+        (fp4, Scheme("nvfp4"), [e4m3], e2m1 * e4m3[:, None] / 256),
         (fp4, Scheme("mxfp4"), [exponents], e2m1 * powers[:, None]),
-        (fp8, Scheme("fp8_tensor"), [one], both.view(E4M3)),
+        (fp8, Scheme("fp8_block"), [one], both.view(E4M3)),
     ]
 
 
@@ -81,13 +81,15 @@ def test_every_code_is_decoded_exactly(interpret, dtype):
         thread = intrinsics.thread_index()
         places = [2 * thread, 2 * thread + 1]
         for codec, scheme, tables, out_gmem in zip(codecs, schemes, entries, outputs, strict=True):
-            wide = scheme.format in ("int8", "fp8_tensor")
-            pairs = intrinsics.pack([p | (255 - p) << 8 if wide else p for p in places])
+            wide = scheme.format in ("int8", "fp8_block")
+            signed = [(p | (255 - p) << 8) << 16 >> 16 if wide else p << 24 >> 24 for p in places]
             vectors = [
                 intrinsics.pack([intrinsics.load(table, p) for p in places for _ in range(2)])
                 for table in tables
             ]
-            values = codec.decode(scheme, pairs, vectors, jnp.dtype(dtype)).astype(dtype)
+            coefficients = codec.coefficients(scheme, vectors, jnp.dtype(dtype))
+            values = codec.decode(scheme, intrinsics.pack(signed), coefficients, jnp.dtype(dtype))
+            values = values.astype(dtype)
             intrinsics.assign(out_gmem, thread, 0, value=values.astype("float32"), where=True)
 
     results = run(body, entries, expected, interpret=interpret)
@@ -123,11 +125,11 @@ def check_gemm(variant, tile, transposed, sizes, widths, interpret=False):
     ("variant", "tile", "transposed", "widths"),
     [
         ("mxfp4", Tile(16, 64, depth=128), False, (64, 192)),
-        ("fp8_block", Tile(16, 64, depth=128), False, (64, 192)),
+        ("fp8_block", Tile(16, 64, depth=128), False, (64, 17 * 128 + 64)),
         ("int4-64-zeros", Tile(16, 64), True, (64, 128)),
         ("fp8_block-halves-static", Tile(16, 64, depth=128), True, (128, 64)),
     ],
-    ids=["unaligned-scales", "fp8", "transposed-zeros", "transposed-halves"],
+    ids=["unaligned-scales", "fp8-round-the-ring", "transposed-zeros", "transposed-halves"],
 )
 def test_in_the_interpreter(variant, tile, transposed, widths):
     check_gemm(variant, tile, transposed, [5], widths, interpret=True)

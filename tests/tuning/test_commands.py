@@ -7,9 +7,13 @@ import jax.numpy as jnp
 import pytest
 
 import jmoe
+from jmoe import device
+from jmoe.backends import BACKENDS
 from jmoe.cli import main, tune
-from jmoe.tuning import folders, tactics
+from jmoe.tuning import folders, runner, tactics
 from jmoe.tuning.key import key_of
+from tests.layers import call, make_case
+from tests.quantized import with_adapters
 
 SIZES = shlex.split("--experts 5 --top-k 2 --model-width 16 --expert-width 24 --backend xla")
 FIXTURE = Path(__file__).with_name("version_1.json")
@@ -85,6 +89,20 @@ def test_the_epilogue_options_reach_the_key(path, searched, gate):
     [problem] = searched
     assert (problem.gate or "none", problem.hidden, problem.layout) == (gate, 24, "in_out")
     assert problem.bias1 and problem.bias2 and problem.activation.name == "relu2"
+
+
+def test_the_low_rank_kernels_tactics_are_saved_and_found(path, searched, monkeypatch):
+    monkeypatch.setattr(runner.JaxRunner, "refusal", lambda *_: None)
+    case = make_case(8, layout="out_in")
+    sizes = "--experts 5 --top-k 2 --model-width 128 --expert-width 192 --min-tokens 8"
+    options = f"{sizes} --max-tokens 8 --lora-rank 4 --adapters 3 --lora-pair".split()
+    case = with_adapters(case, jnp.zeros(8, int), ranks=(4, 4), pairs=["a1", "b1"])
+    with device.target(device.H100):
+        assert main(["tune", *options]) == 0
+        [choice] = jmoe.explain(call, case)
+    heuristic, *_, saved = BACKENDS["pallas"].candidates(*searched)
+    assert (choice.source, choice.tactic) == ("table", saved)
+    assert saved.up_lora != heuristic.up_lora
 
 
 def test_an_interrupted_run_keeps_what_it_finished_and_resumes(path, searched, monkeypatch):

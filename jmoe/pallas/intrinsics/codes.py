@@ -1,6 +1,7 @@
-"""Quantised tiles in shared memory: staging their scales, reading their codes, multiplying fp8."""
+"""Quantised tiles in shared memory: staging their scales, and reading their codes."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from jmoe.pallas.intrinsics.memory import locate, positions, registers
+from jmoe.pallas.intrinsics.memory import locate, positions
 from jmoe.pallas.intrinsics.primitive import (
-    THREADS,
-    WARPS,
     Ref,
     base_address,
     constant,
@@ -50,14 +49,17 @@ def _load_codes_twin(
     # A kernel can close over no array.
     down, across = (jnp.stack([*map(jnp.int32, axis)]) for axis in zip(*offsets, strict=True))
     rows, cols = column(row) ^ down, column(col) ^ across
-    return sum(stage[rows, cols + i] << 8 * i for i in range(size))  # type: ignore[return-value]
+    words = functools.reduce(
+        jnp.add, [stage[rows, cols + i] << 8 * (4 - size + i) for i in range(size)]
+    )
+    return words >> 8 * (4 - size)
 
 
 @with_twin(_load_codes_twin)
 def load_codes(
     stages: Ref, slot: Array, row: Array, col: Array, offsets: Sequence[tuple[int, int]], size: int
 ) -> Array:
-    """A thread vector with the 1 or 2 bytes at each offset from `stages[slot, row, col]`.
+    """A thread vector with the int8 or int16 at each offset from `stages[slot, row, col]`.
 
     No offset may have a bit in common with `row` or `col`. The swizzle then splits into the
     thread's part and the offset's, and most addresses cost no instruction.
@@ -73,7 +75,7 @@ def load_codes(
         codes: list[ir.Value] = []
         for offset in (swizzle(*offset) for offset in offsets):
             address = arith.xori(origin, constant(offset & _PIECE_BITS))
-            text = f"ld.shared.u{8 * size} $0, [$1 + {offset & ~_PIECE_BITS}];"
+            text = f"ld.shared.s{8 * size} $0, [$1 + {offset & ~_PIECE_BITS}];"
             codes += ptx(text, address, results=[int_type()])
         return [vector_of(codes)]
 
@@ -81,23 +83,38 @@ def load_codes(
     return emit(build, unswizzled(stages), origin, results=[value_type(jnp.int32, len(offsets))])[0]
 
 
-def _split_twin(words: Array, dtype: Any, shift: int = 0) -> Array:
+@with_twin(lambda words, mask, flips: words & mask ^ flips)
+def mask_and_flip(words: Array, mask: int, flips: int) -> Array:
+    """`words & mask ^ flips` for a thread vector. The compiler would spend two instructions."""
+
+    def build(words: ir.Value) -> list[ir.Value]:
+        text = f"lop3.b32 $0, $1, {mask}, {flips}, 0x6A;"
+        done = [mgpu_utils.inline_ptx(text, w, result_types=int_type()) for w in elements(words)]
+        return [vector_of(done)]
+
+    return emit(build, words, results=[value_type(jnp.int32, words.shape[1])], pure=True)[0]
+
+
+def _split_twin(words: Array, dtype: Any, factors: Any = None) -> Array:
     if jnp.dtype(dtype).itemsize == 1:
         halves = lax.bitcast_convert_type(words.astype(jnp.uint16), dtype).astype(jnp.float16)
         return halves.reshape(len(words), -1)
     bits = lax.bitcast_convert_type(words, jnp.uint16).reshape(len(words), -1)
     values, info = lax.bitcast_convert_type(bits, dtype), jnp.finfo(dtype)
+    if factors is None:
+        return values
     # XLA's arithmetic would take a subnormal number for zero.
-    steps = (bits & 0x7FFF).astype(jnp.float32) * 2.0 ** (info.minexp - info.nmant + shift)
+    steps = (bits & 0x7FFF).astype(jnp.float32) * 2.0**-info.nmant
+    steps *= lax.optimization_barrier(jnp.float32(factors) * 2.0**info.minexp)
     subnormal = jnp.where(bits >> 15, -steps, steps).astype(dtype)
-    return jnp.where(bits & 0x7FFF < 1 << info.nmant, subnormal, values * 2.0**shift)
+    return jnp.where(bits & 0x7FFF < 1 << info.nmant, subnormal, values * factors)
 
 
 @with_twin(_split_twin)
-def split(words: Array, dtype: Any, shift: int = 0) -> Array:
-    """The two floats in each int32 of a thread vector, the low one first, times 2^`shift`.
+def split(words: Array, dtype: Any, factors: Any = None) -> Array:
+    """The two floats in each int32 of a thread vector, the low one first, times any `factors`.
 
-    e4m3 floats lie in the two low bytes, and come as float16.
+    Only those may meet a subnormal one. e4m3 floats lie in the two low bytes, and come as float16.
     """
     narrow = jnp.dtype(dtype).itemsize == 1
     result = value_type(jnp.float16 if narrow else dtype, 2 * words.shape[1])
@@ -109,7 +126,7 @@ def split(words: Array, dtype: Any, shift: int = 0) -> Array:
         return [llvm.bitcast(ir.VectorType.get(result.shape[1:], element), words)]
 
     [values] = emit(build, words, results=[result], pure=True)
-    return values * 2.0**shift if shift else values
+    return values if factors is None else values * factors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +165,7 @@ def _gather_run_twin(
     source: Ref, index: Sequence[Any], table: Ref, slot: Array, place: Array, **options: Any
 ) -> None:
     (matrix, row, col), runs, where = index, options["runs"], options["where"]
-    positions(source, index, 1, where & (row >= 0) & (col < runs.length))
+    positions(source, index, 1, where & (row >= 0))
     cols = column(col - runs.skew(matrix * source.shape[1] + row, col)) + jnp.arange(runs.pitch)
     values = source[matrix].at[column(row), cols].get(mode="clip")
     values = jnp.where((column(row) >= 0) & (cols < runs.length), values, jnp.zeros_like(values))
@@ -169,12 +186,13 @@ def gather_run(
 ) -> None:
     """Starts to copy the run at `source[matrix, row, col]` to the row `table[slot, place]`.
 
-    `col` is a multiple of the run's length. Elements past the end of the row become zeros, as does
-    all of a negative row. `arrive_when_gathered` waits for these copies too.
+    `col` is a multiple of the run's length, and in the row. Elements past its end become zeros, as
+    does all of a negative row. `arrive_when_gathered` waits for these copies too.
     """
     (matrix, row, col), dtype = index, jnp.dtype(source.dtype)
     skew = runs.skew(matrix * source.shape[1] + row, col)
-    left = jnp.where((row >= 0) & (col < runs.length), (runs.length - col + skew) * runs.size, 0)
+    whole = runs.length % runs.count == 0 and runs.pitch == runs.count
+    left = jnp.where(row >= 0, (runs.count if whole else runs.length - col + skew) * runs.size, 0)
     firsts = range(0, runs.pitch * runs.size, runs.unit)
     sizes = [jnp.clip(left - first, 0, runs.unit) for first in firsts]
 
@@ -186,48 +204,3 @@ def gather_run(
             ptx(text, where, target, start, size)
 
     emit(build, source, table, where, slot, place, matrix, jnp.maximum(row, 0), col, *sizes)
-
-
-def _multiply_fp8_twin(left: Ref, right: Ref, slot: Array, first: Any, height: int) -> Array:
-    rows = lax.dynamic_slice_in_dim(left[slot], first, 64).astype(jnp.float32)
-    product = rows @ right[slot][:height, : left.shape[2]].astype(jnp.float32).T
-    return product.reshape(WARPS, 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(THREADS, -1)
-
-
-@with_twin(_multiply_fp8_twin)
-def multiply_fp8(left: Ref, right: Ref, slot: Array, first: Any, height: int) -> Array:
-    """`left[slot, first : first + 64] @ right[slot, :height].T` for `byte_stages` of e4m3.
-
-    The result is a float32 thread vector, in the order of `fragment_offsets(height)`. Pallas's own
-    wgmma would need tiled stages, and would spend an instruction on zeroing each accumulator.
-    """
-    count, depth = height // 2, left.shape[2]
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{height}k32.f32.e4m3.e4m3"
-    steps = "".join(
-        f"add.s64 a, ${count}, {k // 16}; add.s64 b, ${count + 1}, {k // 16};"
-        f" {instruction} {registers(0, count)}, a, b, {int(k > 0)}, 1, 1; "
-        for k in range(0, depth, 32)
-    )
-    text = (
-        f"{{ .reg .b64 a, b; wgmma.fence.sync.aligned; {steps}"
-        "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
-    )
-
-    def build(a: ir.Value, b: ir.Value, a_row: ir.Value, b_row: ir.Value) -> list[ir.Value]:
-        descriptors = _descriptor(a, a_row), _descriptor(b, b_row)
-        return [vector_of(ptx(text, *descriptors, results=[ir.F32Type.get()] * count))]
-
-    rows = slot * left.shape[1] + first, slot * right.shape[1]
-    results = [value_type(jnp.float32, count)]
-    return emit(build, unswizzled(left), unswizzled(right), *rows, results=results)[0]
-
-
-def _descriptor(stages: ir.Value, row: ir.Value) -> ir.Value:
-    """wgmma's description of the matrix from `row` of all the stages."""
-    pitch = stages.type.shape[-1]
-    address = arith.addi(base_address(stages), arith.muli(row, constant(pitch)))
-    start = arith.shrui(arith.andi(address, constant(0x3FFFF)), constant(4))
-    swizzle, eight_rows = {128: 1, 64: 2}[pitch], 8 * pitch // 16
-    fields = swizzle << 62 | eight_rows << 32 | 1 << 16
-    signed = fields - (fields >> 63 << 64)
-    return arith.ori(arith.extui(int_type(64), start), constant(signed, 64))

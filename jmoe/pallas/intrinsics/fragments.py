@@ -3,8 +3,9 @@
 Each thread holds two rows, eight apart, and of every eight columns two neighbours.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +16,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
 
-from jmoe.pallas.intrinsics.primitive import WARPS, Ref, elements, emit, vector_of, with_twin
+from jmoe.pallas.intrinsics.primitive import (
+    THREADS,
+    WARPS,
+    Ref,
+    base_address,
+    elements,
+    emit,
+    int_type,
+    ptx,
+    value_type,
+    vector_of,
+    with_twin,
+)
 from jmoe.pallas.intrinsics.threads import thread_index
 
 
@@ -52,6 +66,57 @@ def fragment(values: Array) -> Array:
     return emit(build, values, results=[jax.core.ShapedArray(shape, values.dtype)], pure=True)[0]
 
 
+def _from_quad_twin(values: Array, picks: Sequence[tuple[int, int | None]]) -> Array:
+    def pick(index: int, lane: int | None) -> Array:
+        return values[:, index] if lane is None else jnp.repeat(values[lane::4, index], 4)
+
+    return jnp.stack([*itertools.starmap(functools.cache(pick), picks)], axis=1)
+
+
+@with_twin(_from_quad_twin)
+def from_quad(values: Array, picks: Sequence[tuple[int, int | None]]) -> Array:
+    """A thread vector of elements of the `values` of the four threads that hold the same rows.
+
+    A pick is an element's index, and which of the threads has it, or None for this one.
+    """
+    packing = 4 // values.dtype.itemsize
+
+    def build(values: ir.Value) -> list[ir.Value]:
+        count, word_type = values.type.shape[0] // packing, values.type.element_type
+        words = elements(llvm.bitcast(ir.VectorType.get((count,), int_type()), values))
+
+        @functools.cache
+        def fetch(word: int, lane: int | None) -> list[ir.Value]:
+            text, bits = f"shfl.sync.idx.b32 $0, $1, {lane}, 0x1C1F, -1;", words[word]
+            if lane is not None:
+                [bits] = ptx(text, bits, results=[int_type()])
+            return elements(
+                vector.bitcast(ir.VectorType.get((packing,), word_type), vector_of([bits]))
+            )
+
+        return [vector_of([fetch(i // packing, lane)[i % packing] for i, lane in picks])]
+
+    return emit(build, values, results=[value_type(values.dtype, len(picks))])[0]
+
+
+def _load_columns_twin(stages: Ref, slot: Array, width: int) -> Array:
+    pairs = stages[slot][:width, 0].reshape(-1, 4, 1, 2).repeat(2, axis=2)
+    return jnp.tile(pairs.transpose(1, 0, 2, 3).reshape(4, -1), (THREADS // 4, 1))
+
+
+@with_twin(_load_columns_twin)
+def load_columns(stages: Ref, slot: Array, width: int) -> Array:
+    """A thread vector with the float32 `stages[slot, col, 0]` for each of `fragment_offsets`."""
+
+    def build(shared: ir.Value, first: ir.Value) -> list[ir.Value]:
+        address, pair = arith.addi(base_address(shared), first), [ir.F32Type.get()] * 2
+        texts = [f"ld.shared.v2.f32 {{$0, $1}}, [$2 + {4 * col}];" for col in range(0, width, 8)]
+        return [vector_of([x for text in texts for x in 2 * [*ptx(text, address, results=pair)]])]
+
+    first = 4 * (slot * stages.shape[1] + fragment_origin()[1])
+    return emit(build, stages, first, results=[value_type(jnp.float32, width // 2)])[0]
+
+
 Terms = Callable[[Array, Array], Iterator[tuple[int, Array, Ref]]]
 
 
@@ -77,7 +142,7 @@ def sum_products(fold: Callable, terms: Terms, count: int, width: int) -> list[A
             for i, left, right in terms(k, slot):
                 plgpu.wgmma(sums[i], left, right.T)
                 plgpu.wgmma_wait(1)  # The next fragment is made while this one is multiplied.
-            plgpu.wgmma_wait(0)
+            plgpu.wgmma_wait(0)  # With one in flight between steps, ptxas would wait after each.
 
         fold(step, None)
         return [total[...] for total in sums]

@@ -26,15 +26,26 @@ THREADS = WARP * WARPS
 Ref = Any  # A Pallas reference to global or shared memory, or to barriers.
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)
+_lowering: contextvars.ContextVar[Any] = contextvars.ContextVar("lowering")
 
 
 @contextlib.contextmanager
-def tracing_for(interpret: bool) -> Iterator[None]:
-    token = _interpreting.set(interpret)
+def _setting[T](variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _interpreting.reset(token)
+        variable.reset(token)
+
+
+def tracing_for(interpret: bool) -> contextlib.AbstractContextManager[None]:
+    return _setting(_interpreting, interpret)
+
+
+def launch_context() -> tuple[mgpu.LaunchContext, ir.Value]:
+    """Inside a `build`: what owns the TMA descriptors, and a predicate for one thread of 128."""
+    context = _lowering.get()
+    return context.launch_ctx, context.module_ctx.single_lane_predicate
 
 
 def with_twin[**P, R](twin: Callable[..., R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -81,7 +92,8 @@ def _(ctx: Any, *operands: Any, build: Any, results: Any, pure: bool) -> list[An
         registers = np.array([value], dtype=object)
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
 
-    values = build(*map(unwrap, operands, ctx.avals_in)) or ()
+    with _setting(_lowering, ctx):
+        values = build(*map(unwrap, operands, ctx.avals_in)) or ()
     return [wrap(value, aval) for value, aval in zip(values, results, strict=True)]
 
 
@@ -159,7 +171,10 @@ def follow_previous_kernel(release: bool = True) -> None:
 
 @with_twin(lambda: None)
 def release_next_kernel() -> None:
-    """Lets the next kernel start, once every block has said so. Call it only after following."""
+    """Lets the next kernel start, once every block has said so.
+
+    Before following, that is safe only if the next kernel's early reads would be safe for this one.
+    """
     plgpu.griddepcontrol_launch_dependents()
 
 

@@ -49,6 +49,12 @@ def per_thread(value: Any) -> Array:
     return jnp.asarray(value)
 
 
+@with_twin(lambda value: column(value)[0, 0])
+def uniform(value: Array) -> Array:
+    """A thread scalar that is the same in every thread, as a scalar that may steer control flow."""
+    return value
+
+
 @with_twin(lambda values: jnp.concatenate([column(value) for value in values], axis=1))
 def pack(values: Sequence[Array]) -> Array:
     """Thread scalars as one thread vector."""
@@ -74,16 +80,14 @@ def select(condition: Array, on_true: Any, on_false: Any) -> Array:
     )[0]
 
 
-@with_twin(lambda values: 1 / values)
-def reciprocal(values: Array) -> Array:
-    """1 / `values` for a float32 thread vector, within one unit in the last place."""
+@with_twin(lambda op, values: 1 / values if op == "rcp" else 2.0**values)
+def approximate(op: Literal["rcp", "ex2"], values: Array) -> Array:
+    """1 / x or 2^x for a float32 thread vector, within two units in the last place."""
 
     def build(values: ir.Value) -> list[ir.Value]:
-        instruction = "rcp.approx.ftz.f32 $0, $1;"
-        inverses = [
-            mgpu_utils.inline_ptx(instruction, x, result_types=x.type) for x in elements(values)
-        ]
-        return [vector_of(inverses)]
+        text = f"{op}.approx.ftz.f32 $0, $1;"
+        done = [mgpu_utils.inline_ptx(text, x, result_types=x.type) for x in elements(values)]
+        return [vector_of(done)]
 
     return emit(build, values, results=[value_type(jnp.float32, values.shape[1])], pure=True)[0]
 

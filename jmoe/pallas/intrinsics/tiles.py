@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
@@ -19,6 +20,7 @@ from jmoe.pallas.intrinsics.primitive import (
     constant,
     emit,
     int_type,
+    launch_context,
     ptx,
     unswizzled,
     with_twin,
@@ -40,8 +42,9 @@ def _gather_rows_twin(
     cols = col + jnp.arange(stages.shape[2])
     # NaN stands for the stale bits that the GPU leaves, and for a read past the last row.
     tile = source[...].at[picked, cols].get(mode="fill", fill_value=jnp.nan).astype(jnp.float32)
-    absent = (picked < 0) | (cols >= source.shape[1])
-    stages[slot] = jnp.where(absent, 0 if zero_fill else jnp.nan, tile).astype(stages.dtype)
+    if zero_fill or source.shape[1] % len(cols):
+        tile = jnp.where(cols >= source.shape[1], 0, tile)
+    stages[slot] = jnp.where(picked < 0, 0 if zero_fill else jnp.nan, tile).astype(stages.dtype)
 
 
 @with_twin(_gather_rows_twin)
@@ -51,8 +54,9 @@ def gather_rows(
     """Starts to copy rows of `source`, from column `col`, into the swizzled tile `stages[slot]`.
 
     `rows` has a thread scalar for each slab of the tile. A negative one is not read: its place
-    keeps stale bits, or with `zero_fill` gets zeros, as do columns past the end. Hopper's TMA can
-    neither gather nor stop at a row count that is known only at run time, so this uses cp.async.
+    keeps stale bits, or with `zero_fill` gets zeros. So do columns past the end, for which `col`
+    must otherwise be a multiple of the tile's depth. Hopper's TMA can neither gather nor stop at a
+    row count that is known only at run time, so this uses cp.async.
     """
     (_, height, depth), size, width = stages.shape, source.dtype.itemsize, source.shape[1]
     thread, spans, length = thread_index(), depth * size // 128, 128 // size
@@ -62,7 +66,8 @@ def gather_rows(
     target += (piece ^ (row & 7)) * 16
     own_col = col + length // ROW_THREADS * piece
     probe = own_col if width % length else col  # One test serves the warp, if it can.
-    inside = [probe + span * length < width if zero_fill else True for span in range(spans)]
+    sized = zero_fill or width % depth > 0
+    inside = [probe + span * length < width if sized else True for span in range(spans)]
 
     def build(memory: Any, shared: Any, col: Any, target: Any, *flags_and_rows: Any) -> None:
         start = arith.muli(arith.extui(int_type(64), col), constant(size, 64))
@@ -75,12 +80,75 @@ def gather_rows(
                     f"cp.async.cg.shared.global [$3 + {1024 * (2 * slab * spans + span)}],"
                     f" [from + {128 * span}], 16"
                 )
-                copy = f"selp.u32 size, 16, 0, $0; {copy}, size;" if zero_fill else f"@$0 {copy};"
-                locate = f"mad.wide.u32 from, $1, {size * width}, $2;"
+                copy = f"{'' if zero_fill else '@$0'} {copy}{', size' if sized else ''};"
+                locate = f"mad.wide.u32 from, $1, {size * width}, $2; selp.u32 size, 16, 0, $4;"
                 text = f"{{ .reg .b64 from; .reg .b32 size; {locate} {copy} }}"
-                ptx(text, arith.andi(live, flag), row, start, target)
+                ptx(text, live, row, start, target, arith.andi(live, flag) if zero_fill else flag)
 
     emit(build, source, unswizzled(stages), own_col, target, *inside, *rows)
+
+
+def _copy_rows_twin(
+    source: Ref, first: Array, col: Array, stages: Ref, slot: Array, *_: Any
+) -> None:
+    rows, cols = first + jnp.arange(stages.shape[1])[:, None], col + jnp.arange(stages.shape[2])
+    stages[slot] = source[...].at[rows, cols].get(mode="fill", fill_value=0)
+
+
+@with_twin(_copy_rows_twin)
+def copy_rows(
+    source: Ref, first: Array, col: Array, stages: Ref, slot: Array, barriers: Ref, index: Array
+) -> None:
+    """`gather_rows` for a whole tile of consecutive 16-bit rows, by TMA.
+
+    Unlike cp.async, that takes none of the shared memory bandwidth that wgmma needs. Pallas's own
+    copy would want an aligned first row. `arrive_when_gathered` on `barriers[index]` must follow.
+    """
+    count, height, depth = stages.shape
+    box = depth // SPAN, 8, SPAN  # The spans of eight rows lie together.
+
+    def build(memory: Any, shared: Any, barriers: Any, index: Any, *corner: Any) -> None:
+        (context, leader), (first, col, slot) = launch_context(), corner
+        text = f"@$0 mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {2 * height * depth};"
+        ptx(text, leader, barriers[index].get_ptr())
+        boxes = mgpu.memref_reshape(shared, (count, height // 8, *box))
+        for number in range(height // 8):
+            row = _index(arith.addi(first, constant(8 * number)))
+            context.async_copy(
+                src_ref=memory,
+                dst_ref=mgpu.memref_slice(boxes, (_index(slot), number)),
+                gmem_slice=(mgpu.ds(row, 8), mgpu.ds(_index(col), depth)),
+                gmem_transform=(mgpu.TileTransform((SPAN,)), mgpu.TransposeTransform((1, 0, 2))),
+                swizzle=128,
+                barrier=barriers[index],
+                arrive=False,
+                predicate=leader,
+            )
+
+    emit(build, source, unswizzled(stages), barriers, index, first, col, slot)
+
+
+def _index(value: ir.Value) -> ir.Value:
+    return arith.index_cast(ir.IndexType.get(), value)
+
+
+def _arrive_once_twin(barriers: Ref, index: Array, where: Any = True) -> None:
+    plgpu.commit_smem()  # Stands for the wgmma that has consumed what the threads read.
+    plgpu.barrier_arrive(barriers.at[index], predicate=jnp.asarray(where))
+
+
+@with_twin(_arrive_once_twin)
+def arrive_once(barriers: Ref, index: Array, where: Any = True) -> None:
+    """`barrier_arrive` on a cluster's barrier, which would elect a thread afresh at every call."""
+
+    def build(barriers: Any, index: ir.Value, where: ir.Value, first: ir.Value) -> None:
+        barrier = barriers[index]
+        if barrier.cluster_mask is None:
+            barrier.barrier.arrive(predicate=arith.andi(where, first))
+        else:
+            barrier.arrive(predicate=where)
+
+    emit(build, barriers, index, where, thread_index() == 0)
 
 
 def _arrive_twin(barriers: Ref, index: Array) -> None:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import llvm
 
 from jmoe.pallas.intrinsics.memory import registers
 from jmoe.pallas.intrinsics.primitive import (
@@ -48,76 +48,50 @@ class Lines(NamedTuple):
     values: Sequence[Sequence[Array]]
     dtype: Any
 
-    def terms(self, exact: bool) -> int:
-        """How many tf32 numbers must be rounded off each value. With none it is one already."""
-        return 0 if jnp.dtype(self.dtype).itemsize == 2 else 1 + exact
 
+def _add_products_twin(sums: Sequence[Array], left: Lines, right: Lines) -> list[Array]:
+    def rounded(lines: Lines) -> Array:
+        values = pack([value for line in lines.values for value in line])
+        values = values.reshape(WARPS, QUADS, QUAD, len(lines.values), -1)
+        return lax.reduce_precision(values, exponent_bits=8, mantissa_bits=10)
 
-def _paired(left: Sequence[Any], right: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """The products of two operands' terms, less that of two remainders."""
-    return list(itertools.product(left, right))[:3]
-
-
-def _add_products_twin(
-    sums: Sequence[Array], left: Lines, right: Lines, exact: bool = False
-) -> list[Array]:
-    def terms(lines: Lines) -> list[Array]:
-        rest = pack([value for line in lines.values for value in line])
-        rest, found = rest.reshape(WARPS, QUADS, QUAD, len(lines.values), -1), []
-        for _ in range(max(lines.terms(exact), 1)):
-            found.append(lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=10))
-            rest -= found[-1]
-        return found
-
-    pairs = _paired(terms(left), terms(right))
-    product = sum(jnp.einsum("wmtik,wntjk->iwmnj", *pair, precision="highest") for pair in pairs)
+    product = jnp.einsum("wmtik,wntjk->iwmnj", rounded(left), rounded(right), precision="highest")
     return list(jnp.stack(sums) + jnp.reshape(product, (len(sums), THREADS, -1)))
 
 
 @with_twin(_add_products_twin)
-def add_products(
-    sums: Sequence[Array], left: Lines, right: Lines, exact: bool = False
-) -> list[Array]:
+def add_products(sums: Sequence[Array], left: Lines, right: Lines) -> list[Array]:
     """`sums + left @ right.T` in each warp, with a thread vector of `sums` for each left line.
 
     Of n right lines, line j in quad q gives the product's column `n * q + j`. Thread t of a quad
     holds 2 n columns of the quad's row, from `2 * n * t`. No row or column affects another's bits.
-
-    float32 operands are rounded to tf32, or with `exact` taken as the sum of two such numbers.
+    float32 operands are rounded to tf32.
     """
     height, count, depth = len(left.values), len(right.values), len(left.values[0])
 
     def build(*operands: ir.Value) -> list[ir.Value]:
         totals = [elements(total) for total in operands[:height]]
         lines = list(itertools.batched(operands[height:], depth))
-        lefts = [_terms(line, left.terms(exact)) for line in lines[:height]]
-        rights = [_terms(line, right.terms(exact)) for line in lines[height:]]
+        lefts = [_tf32(line, left.dtype) for line in lines[:height]]
+        rights = [_tf32(line, right.dtype) for line in lines[height:]]
         if height % 2:  # The instruction takes two left lines.
-            lefts.append([[constant(0)] * depth] * len(lefts[0]))
+            lefts.append([constant(0)] * depth)
             totals.append([mgpu_utils.c(0, ir.F32Type.get())] * 2 * count)
         steps = itertools.product(range(0, depth, 2), range(0, height, 2), range(count))
         for k, i, j in steps:
-            for (top, bottom), columns in _paired(
-                [*zip(*lefts[i : i + 2], strict=True)], rights[j]
-            ):
-                factors = top[k], bottom[k], top[k + 1], bottom[k + 1], *columns[k : k + 2]
-                before = *totals[i][j::count], *totals[i + 1][j::count]
-                after = ptx(_MMA, *factors, *before, results=[ir.F32Type.get()] * 4)
-                totals[i][j::count], totals[i + 1][j::count] = after[:2], after[2:]
+            top, bottom = lefts[i : i + 2]
+            factors = top[k], bottom[k], top[k + 1], bottom[k + 1], *rights[j][k : k + 2]
+            before = *totals[i][j::count], *totals[i + 1][j::count]
+            after = ptx(_MMA, *factors, *before, results=[ir.F32Type.get()] * 4)
+            totals[i][j::count], totals[i + 1][j::count] = after[:2], after[2:]
         return [vector_of(total) for total in totals[:height]]
 
     values = itertools.chain(*left.values, *right.values)
     return emit(build, *sums, *values, results=[value_type(jnp.float32, 2 * count)] * height)
 
 
-def _terms(line: Sequence[ir.Value], count: int) -> list[list[ir.Value]]:
-    """The bits of `count` lines of tf32 numbers that add up to `line`, or with 0 its own."""
-    terms = []
-    for _ in range(count):
-        cvt = "cvt.rn.tf32.f32 $0, $1;"
-        terms.append([mgpu_utils.inline_ptx(cvt, x, result_types=int_type()) for x in line])
-        line = [
-            arith.subf(x, llvm.bitcast(x.type, rounded))
-            for x, rounded in zip(line, terms[-1], strict=True)
-        ]
-    return terms or [[llvm.bitcast(int_type(), x) for x in line]]
+def _tf32(line: Sequence[ir.Value], dtype: Any) -> list[ir.Value]:
+    if jnp.dtype(dtype).itemsize == 2:
+        return [llvm.bitcast(int_type(), x) for x in line]
+    text = "cvt.rn.tf32.f32 $0, $1;"
+    return [mgpu_utils.inline_ptx(text, x, result_types=int_type()) for x in line]

@@ -11,15 +11,16 @@ from jmoe.pallas import gemm
 from jmoe.pallas.epilogue import Gating
 from jmoe.pallas.launch import Target
 from jmoe.pallas.lora.addend import AddTerm
-from jmoe.pallas.lora.batches import Batches, Choices, Singles, sort_by_adapter
+from jmoe.pallas.lora.batches import Batches, Choices, Placed, Singles, sort_by_adapter
 from jmoe.pallas.lora.factor_gradient import Summands, factor_gradient
 from jmoe.pallas.lora.factors import pieces_of
 from jmoe.pallas.lora.low_rank import Inputs, Outputs, low_rank
 from jmoe.pallas.lora.tactic import LowRank
 from jmoe.pallas.plan import Pairs, Plan
 from jmoe.pallas.rows import Rows
-from jmoe.pallas.weights import Weights
+from jmoe.pallas.single import Token
 from jmoe.problem import Problem
+from jmoe.routing import Routing
 
 Projection = Literal["up", "down"]
 
@@ -29,8 +30,8 @@ class Adapters:
     """For one pass of a layer, which may have none."""
 
     operands: LayerOperands
-    ids: Array  # The routing's.
-    plan: Plan
+    routing: Routing | None  # None for a single token.
+    order: Plan | Token
     gating: Gating
     problem: Problem
     tactic: Any
@@ -40,38 +41,58 @@ class Adapters:
         self.choices = Choices(self.operands.adapter_ids, self.problem.adapters, self.problem.top_k)
         self.batches: dict[int, Batches] = {}  # By their height.
 
-    def term(
+    def add_to(
+        self,
+        inputs: gemm.Inputs,
+        projection: Projection,
+        rows: Rows,
+        keep: bool,
+        weights: Array | None = None,
+    ) -> tuple[gemm.Inputs, Any]:
+        """The GEMM with the term for `rows` added to its product, and with `keep` the shrunk rows.
+
+        In a backward pass the rows are the gradient of the projection's outputs. The GEMM
+        multiplies while the term is still being made.
+        """
+        term, shrunk = self._low_rank(projection, rows, inputs, keep, weights)
+        if term is None:
+            return inputs, None
+        epilogue = AddTerm(inputs.epilogue, term, inputs.affine.offsets)
+        return dataclasses.replace(inputs, epilogue=epilogue, early="product"), shrunk
+
+    def shrink(self, projection: Projection, rows: Rows) -> Any:
+        """The shrunk rows alone."""
+        return self._low_rank(projection, rows, None, True, None).shrunk
+
+    def _low_rank(
         self,
         projection: Projection,
         rows: Rows,
-        upcoming: Weights | None,
+        upcoming: gemm.Inputs | None,
         keep: bool,
-        weights: Array | None = None,
+        weights: Array | None,
     ) -> Outputs:
-        """For the projection's `rows`, or in a backward pass for the gradient of its outputs.
-
-        `upcoming` are the weights of the GEMM that takes the term. With none it is not made.
-        """
         if (factors := self._factors(projection)) is None:
             return Outputs(None, None)
         forward = self.problem.direction == "forward"
         shrink, expand = pieces_of(*factors, self.gating)[:: 1 if forward else -1]
         shape: LowRank = getattr(self.tactic, f"{projection}_lora")
+        if isinstance(self.order, Token):
+            shape = dataclasses.replace(shape, rows=1)
         # The second of a forward pass's kernels comes after the first, and so after its inputs.
         early = forward and shape.rows == 1 and 1 in self.batches
         batches = self._batches(shape.rows)
-        expand, held = expand if upcoming else (), (upcoming, self.plan.sizes)
-        inputs = Inputs(rows, batches, shrink, expand, weights, held, early)
+        inputs = Inputs(rows, batches, shrink, expand if upcoming else (), weights, upcoming, early)
         name = f"{projection}_lora" if forward else f"{projection}_lora_gradient"
         return low_rank(inputs, shape, keep, self.target, name)
 
     def gradient(self, name: str, shrunk: Array, rows: Rows, weights: Array | None) -> Factor:
         """For the field `name` of the `LoRA`, given what lies on either side of that factor."""
         factors = self._factors("up" if name.endswith("1") else "down")
-        assert factors is not None
+        assert factors is not None and isinstance(self.order, Plan)
         side = name.startswith("b")
         pieces = pieces_of(*factors, self.gating)[side]
-        summands = Summands(shrunk, rows, weights, self.plan, self.choices)
+        summands = Summands(shrunk, rows, weights, self.order, self.choices)
         if isinstance(factors[side], tuple):
             gate, up = (factor_gradient(summands, (piece,), self.target) for piece in pieces)
             return gate, up
@@ -84,20 +105,17 @@ class Adapters:
         return None if a is None or b is None else (a, b)
 
     def _batches(self, height: int) -> Batches:
-        operands, plan, problem = self.operands, self.plan, self.problem
-        if height in self.batches:
-            return self.batches[height]
-        if height == 1:
-            pairs = Pairs(self.ids, operands.expert_map, operands.live_tokens)
-            self.batches[height] = Singles(pairs, plan.row_of_pair, self.choices, problem.experts)
-        else:
-            self.batches[height] = sort_by_adapter(plan, self.choices, height, problem, self.target)
+        if height not in self.batches:
+            self.batches[height] = self._arrange(height)
         return self.batches[height]
 
-
-def plus_term(inputs: gemm.Inputs, term: Array | None) -> gemm.Inputs:
-    """The GEMM with `term` added to its product. It loads weights while the term is being made."""
-    if term is None:
-        return inputs
-    epilogue = AddTerm(inputs.epilogue, term, inputs.affine.offsets)
-    return dataclasses.replace(inputs, epilogue=epilogue, early=True)
+    def _arrange(self, height: int) -> Batches:
+        operands, order, problem = self.operands, self.order, self.problem
+        if isinstance(order, Token):
+            return Singles(order, self.choices, problem.experts, problem.rows)
+        if height > 1:
+            return sort_by_adapter(order, self.choices, height, problem, self.target)
+        assert self.routing is not None
+        pairs = Pairs(self.routing.ids, operands.expert_map, operands.live_tokens)
+        placed = Placed(pairs, order.row_of_pair)
+        return Singles(placed, self.choices, problem.experts, problem.rows)

@@ -23,8 +23,9 @@ from jmoe.pallas.lora.factors import Owner
 from jmoe.pallas.plan import Pairs, Plan
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.schedule import Groups, Schedule, most_row_tiles
+from jmoe.pallas.single import Token
 from jmoe.pallas.tile import MMA_M, Tile
-from jmoe.pallas.warp import divide, divide_up, warp_and_lane
+from jmoe.pallas.warp import divide, divide_up, live_count, warp_and_lane
 from jmoe.problem import Problem
 
 _WINDOW = Tile(rows=THREADS, cols=MMA_M)  # An expert's rows are sorted so many at a time.
@@ -56,7 +57,7 @@ class Member(NamedTuple):
     live: Array
 
     def place_in(self, rows: Rows) -> Array:
-        return self.row if rows.pair_of_row is None else divide(self.pair, rows.top_k)[0]
+        return divide(self.row if rows.pair_of_row is None else self.pair, rows.top_k)[0]
 
 
 class Batch(NamedTuple):
@@ -81,29 +82,39 @@ def quad_and_place() -> tuple[Array, Array]:
     return divide(warp_and_lane()[1], QUAD)
 
 
+class Placed(NamedTuple):
+    """Pairs with the rows that a plan gave them."""
+
+    pairs: Pairs
+    row_of_pair: Array
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Singles:
     """Each row by itself, which takes no launch to arrange."""
 
-    pairs: Pairs
-    row_of_pair: Array
+    order: Placed | Token
     choices: Choices
     experts: int = static()
-
-    @property
-    def slots(self) -> int:
-        return self.row_of_pair.shape[0]
+    slots: int = static()
 
     @property
     def lines(self) -> int:
         return 1
 
     def for_each(self, slot: Array, visit: Callable[[Batch], None]) -> None:
-        pair, limit = intrinsics.per_thread(slot), self.pairs.live_count()
-        row = intrinsics.load(self.row_of_pair, pair, where=pair < limit)
-        adapter = self.choices.of(pair, pair < limit)
-        [expert] = self.pairs.local_experts([pair], limit, self.experts)
+        row = pair = intrinsics.per_thread(slot)
+        if isinstance(self.order, Token):
+            adapter = self.choices.of(
+                pair, pair < live_count(self.order.live_tokens, 1) * self.slots
+            )
+            expert = intrinsics.shuffle(self.order.resolve()[0], pair)
+        else:
+            limit = self.order.pairs.live_count()
+            row = intrinsics.load(self.order.row_of_pair, pair, where=pair < limit)
+            adapter = self.choices.of(pair, pair < limit)
+            [expert] = self.order.pairs.local_experts([pair], limit, self.experts)
         member = Member(row, pair, (expert >= 0) & (quad_and_place()[0] == 0))
         visit(Batch(Owner(adapter, expert, (expert >= 0) & (adapter >= 0)), [member]))
 
@@ -158,7 +169,7 @@ def sort_by_adapter(
     plan: Plan, choices: Choices, height: int, problem: Problem, target: Target
 ) -> Sorted:
     """A block takes a window, and each thread finds its row's place by meeting all the others."""
-    groups = Groups(plan.sizes)
+    groups = plan.groups
     count = most_row_tiles(problem.rows, groups.count, _WINDOW)
 
     def body(inputs: tuple[Groups, Ref, Choices], out: _Windows, scratch: list[Ref]) -> None:

@@ -23,7 +23,6 @@ from jmoe.pallas.lora.batches import Choices, Member, number, quad_and_place, ta
 from jmoe.pallas.lora.factors import CHUNK, Owner, Piece, Pieces, Run, transposed
 from jmoe.pallas.plan import Plan
 from jmoe.pallas.rows import Rows
-from jmoe.pallas.schedule import Groups
 from jmoe.pallas.warp import divide, divide_up, warp_and_lane
 
 _PIECE = SPAN // QUADS  # Elements in a thread's 16 bytes.
@@ -58,7 +57,7 @@ def factor_gradient(summands: Summands, pieces: Pieces, target: Target) -> Array
     def body(summands: Summands, out_gmem: Ref, scratch: _Scratch) -> None:
         portion, adapter, expert, chunk, band = _coordinates(block_index(), (portions, *grid))
         intrinsics.follow_previous_kernel()
-        Groups(summands.plan.sizes).write_starts(scratch.starts, summands.rows.count)
+        summands.plan.groups.write_starts(scratch.starts, summands.rows.count)
         stop = scratch.starts.shape[0] - 1 if first.shared else expert + 1
         start, end = scratch.starts[expert], scratch.starts[stop]
         length = divide_up(end - start, portions)
@@ -73,7 +72,7 @@ def factor_gradient(summands: Summands, pieces: Pieces, target: Target) -> Array
         (portions * grid[0], *like.shape[1:]),
         jnp.float32 if portions > 1 else like.dtype,
     )
-    starts = Groups(summands.plan.sizes).table_type()
+    starts = summands.plan.groups.table_type()
     sums = launch(
         body,
         summands,

@@ -37,7 +37,6 @@ from jmoe.pallas.lora.factors import (
 from jmoe.pallas.lora.tactic import LowRank
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.warp import divide, warp_and_lane
-from jmoe.pallas.weights import Weights
 
 _PIECE = 8  # Elements in a thread's 16 bytes.
 _STRIP = QUAD * _PIECE  # Columns in one product.
@@ -59,9 +58,8 @@ class Inputs:
     shrink: Pieces
     expand: Pieces  # With none there is no term.
     weights: Array | None = None  # [T, K]: the term's, for each pair.
-    upcoming: tuple[Weights | None, Array] | None = None  # The next GEMM's weights and groups.
+    upcoming: Any = None  # The inputs of the GEMM that takes the term.
     early: bool = static(default=False)
-    exact: bool = static(default=False)  # Whether to work to float32's precision, the term too.
 
 
 class Outputs(NamedTuple):
@@ -80,20 +78,27 @@ class _Scratch(NamedTuple):
 def low_rank(inputs: Inputs, shape: LowRank, keep: bool, target: Target, name: str) -> Outputs:
     """The term, and with `keep` the shrunk rows too."""
     count, lines, chunks = inputs.rows.count, inputs.batches.lines, chunk_count(inputs.shrink)
-    dtype, term, shrunk = jnp.float32 if inputs.exact else inputs.rows.array.dtype, None, None
+    dtype, term, shrunk = inputs.rows.array.dtype, None, None
     if inputs.expand:
         term = jax.ShapeDtypeStruct((count, column_count(inputs.expand)), dtype)
     else:
         shape = dataclasses.replace(shape, splits=1)
     if keep:
         shrunk = jax.ShapeDtypeStruct((count, chunks * CHUNK), jnp.float32)
+    halves = len(_halves(inputs))
 
     def body(inputs: Inputs, outputs: Outputs, scratch: _Scratch) -> None:
-        slot, split = divide(block_index(), shape.splits)
+        slot, share = divide(block_index(), halves * shape.splits)
+        half, split = divide(share, shape.splits)
         block = _Block(shape, 1 if target.interpret else _STRIPS, split, inputs, outputs, scratch)
         if not inputs.early:
             intrinsics.follow_previous_kernel()
-        inputs.batches.for_each(slot, block.run)
+
+        def visit(batch: Batch) -> None:
+            runs = [functools.partial(block.run, batch, *pieces) for pieces in _halves(inputs)]
+            lax.switch(half, runs)
+
+        inputs.batches.for_each(slot, visit)
 
     scratch = _Scratch(
         plgpu.SMEM((lines, _MOST_STRANDS, THREADS), jnp.float32),
@@ -107,7 +112,7 @@ def low_rank(inputs: Inputs, shape: LowRank, keep: bool, target: Target, name: s
         scratch,
         name=name,
         target=target,
-        blocks=inputs.batches.slots * shape.splits,
+        blocks=inputs.batches.slots * halves * shape.splits,
         warpgroups=shape.warpgroups,
     )
 
@@ -129,20 +134,19 @@ class _Block:
     def warp(self) -> Array:
         return warpgroup_index() * WARPS + warp_and_lane()[0]
 
-    def run(self, batch: Batch) -> None:
-        inputs = self.inputs
+    def run(self, batch: Batch, shrink: Pieces, expand: Pieces) -> None:
         worker, workers = self.split * self.warps + self.warp, self.shape.splits * self.warps
         if self.shape.prefetch:
             owner = batch.owner._replace(present=batch.owner.present & (warp_and_lane()[1] == 0))
-            for piece in inputs.shrink + inputs.expand:
+            for piece in shrink + expand:
                 piece.prefetch(owner, worker, workers)
-        if inputs.early:
+        if self.inputs.early:
             intrinsics.follow_previous_kernel()
-        for pieces in _alike(inputs.shrink, "first_chunk"):
+        for pieces in _alike(shrink, "first_chunk"):
             pl.loop(0, chunk_count(pieces) - pieces[0].first_chunk)(
                 functools.partial(self._shrink, batch, pieces)
             )
-        for pieces in _alike(inputs.expand, "start"):
+        for pieces in _alike(expand, "start"):
             self._expand(batch, pieces, worker, workers)
 
     def _shrink(self, batch: Batch, pieces: Pieces, chunk: Array) -> None:
@@ -190,7 +194,7 @@ class _Block:
             left = Lines([*map(intrinsics.unpack, loaded)], rows.array.dtype)
             operands.append((left, Lines(factor, piece.array.dtype)))
         for left, right in operands:
-            sums = intrinsics.add_products(sums, left, right, self.inputs.exact)
+            sums = intrinsics.add_products(sums, left, right)
         return sums
 
     def _add_strands(self, batch: Batch, chunk: Array, strands: int) -> None:
@@ -244,9 +248,7 @@ class _Block:
         ]
         left = Lines([*map(intrinsics.unpack, shrunk)], jnp.float32)
         return [
-            intrinsics.add_products(
-                totals, left, Lines(transposed(factor), piece.array.dtype), self.inputs.exact
-            )
+            intrinsics.add_products(totals, left, Lines(transposed(factor), piece.array.dtype))
             for totals, factor in zip(sums, factors, strict=True)
         ]
 
@@ -275,6 +277,14 @@ def _in_order(product: Array, piece: Piece) -> Array:
     values = intrinsics.unpack(product)
     pairs = zip(values[: _PIECE // 2], values[_PIECE // 2 :], strict=True)
     return intrinsics.pack([*itertools.chain(*pairs)])
+
+
+def _halves(inputs: Inputs) -> list[tuple[Pieces, Pieces]]:
+    """The pieces for each block. A gate's and an up half's own adapters share nothing."""
+    shrink, expand = [*_alike(inputs.shrink, "first_chunk")], [*_alike(inputs.expand, "start")]
+    if len(shrink) == len(expand) == 2:
+        return [*zip(shrink, expand, strict=True)]
+    return [(inputs.shrink, inputs.expand)]
 
 
 def _alike(pieces: Pieces, field: str) -> Iterator[Pieces]:

@@ -1,7 +1,8 @@
 """What the kernels need to know of a weight format."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jax import Array
 
 from jmoe.pallas.quant.table import Table
@@ -9,21 +10,32 @@ from jmoe.quant.format import Scheme
 from jmoe.quant.weight import QuantizedWeight
 
 
+class Tables(NamedTuple):
+    """A weight's arrays other than its values."""
+
+    inner: tuple[Table, ...] = ()  # What decoding needs.
+    outer: Table | None = None  # Scales for whole outputs, which can wait for the product.
+
+
 class Codec(Protocol):
-    """A module, for a family of formats."""
+    """A module, for a family of formats. Its arrays are thread vectors."""
 
-    def tables(self, weight: QuantizedWeight) -> tuple[Table, ...]:
-        """The weight's arrays other than its values."""
+    def tables(self, weight: QuantizedWeight) -> Tables: ...
 
-    def decode(self, scheme: Scheme, pairs: Array, entries: list[Array], dtype: Any) -> Array:
-        """A thread vector of weights, in `dtype` or wider.
+    def coefficients(self, scheme: Scheme, entries: list[Array], dtype: Any) -> list[Array]:
+        """The inner tables' entries as `decode` takes them. This is done once for a group."""
 
-        Each int32 of `pairs` has the codes of two of them in its low bits, and zeros above.
-        `entries` has a thread vector for each table, with each weight's entry.
+    def decode(self, scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) -> Array:
+        """Weights in `dtype` or wider, but for their outer scales.
+
+        Each int32 of `pairs` is the codes of two of them, read as an int8 or an int16.
         """
 
 
-def scaled(values: Array, scales: Array, scheme: Scheme) -> Array:
-    """16-bit `values` times float32 `scales`, two to an instruction where the range allows."""
-    fits = values.dtype.name in ("bfloat16", scheme.scale_dtype)
-    return values * scales.astype(values.dtype) if fits else values.astype(scales.dtype) * scales
+def narrowed(scales: Array, dtype: Any, stored: Any) -> Array:
+    """float32 scales in `dtype`, two to an instruction, if it has the range of `stored`."""
+    return scales.astype(dtype) if jnp.dtype(dtype) in (jnp.bfloat16, stored) else scales
+
+
+def scaled(values: Array, scales: Array) -> Array:
+    return values.astype(scales.dtype) * scales

@@ -6,33 +6,44 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmoe.pallas import intrinsics
-from jmoe.pallas.quant.codec import scaled
+from jmoe.pallas.quant.codec import Tables, narrowed, scaled
 from jmoe.pallas.quant.table import Table
 from jmoe.quant.format import Scheme
 from jmoe.quant.weight import QuantizedWeight
 
+_HEADROOM = 2.0**8  # nvfp4's scales are below twice this.
 
-def tables(weight: QuantizedWeight) -> tuple[Table, ...]:
-    scales = Table.of(weight.scales, across=weight.scheme.group)
+
+def tables(weight: QuantizedWeight) -> Tables:
+    scales = (Table.of(weight.scales, across=weight.scheme.group),)
     if weight.global_scale is None:
-        return (scales,)
-    return scales, Table.spread(weight.global_scale, weight.shape[1])
+        return Tables(scales)
+    return Tables(scales, Table.spread(weight.global_scale, weight.shape[1], gain=_HEADROOM))
 
 
-def decode(scheme: Scheme, pairs: Array, entries: list[Array], dtype: Any) -> Array:
-    """e2m1 is the foot of a wider float's range: two bits of its exponent, one of its mantissa."""
-    info = jnp.finfo(dtype)
-    place = info.nmant - 1
-    codes = (pairs * (0x1001 << place)) & _both(0xF << place)
-    words = codes & _both(7 << place) | (codes << (12 - place)) & _both(0x8000)
-    values = intrinsics.split(words, dtype, shift=-info.minexp)
+def coefficients(scheme: Scheme, entries: list[Array], dtype: Any) -> list[Array]:
     if scheme.format == "nvfp4":
-        return scaled(values, entries[0] * entries[1], scheme)
+        return [(entries[0] * (_lift(dtype) / _HEADROOM)).astype(dtype)]
     # An exponent of 0 stands for 2^-127, and one of 255 for NaN, which is what infinity * 0 gives.
     powers = lax.bitcast_convert_type(jnp.maximum(entries[0] << 23, 1 << 22), jnp.float32)
-    return scaled(values, powers + powers * 0, scheme)
+    return [narrowed(powers + powers * 0, dtype, jnp.float32)]
 
 
-def _both(mask: int) -> int:
-    """`mask` in each half of an int32."""
-    return mask * 0x10001 - (mask >> 15 << 32)
+def decode(scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) -> Array:
+    """e2m1 is the foot of a wider float's range: two bits of its exponent, one of its mantissa."""
+    place = jnp.finfo(dtype).nmant - 1
+    # One product places both magnitudes and, as the byte is signed, the high code's sign. With 128
+    # added, a low copy of the byte is not negative, and leaves the high bits alone.
+    most = pairs * (0x1001 << place) + (128 << place)
+    if place + 8 > 15:
+        most &= ~0x8000
+    low_sign = (pairs << 12) + (128 << 12)
+    words = (most | low_sign) & (0x8000 | 7 << place) * 0x10001 - (1 << 32)
+    if scheme.format == "nvfp4":
+        return intrinsics.split(words, dtype, coefficients[0])
+    return scaled(intrinsics.split(words, dtype, _lift(dtype)), coefficients[0])
+
+
+def _lift(dtype: Any) -> float:
+    """What takes a code from the foot of the range to its value."""
+    return 2.0 ** -jnp.finfo(dtype).minexp

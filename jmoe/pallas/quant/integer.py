@@ -6,34 +6,42 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmoe.pallas import intrinsics
-from jmoe.pallas.quant.codec import scaled
+from jmoe.pallas.quant.codec import Tables, narrowed, scaled
 from jmoe.pallas.quant.table import Table
 from jmoe.quant.format import Scheme
 from jmoe.quant.weight import QuantizedWeight
 
 
-def tables(weight: QuantizedWeight) -> tuple[Table, ...]:
+def tables(weight: QuantizedWeight) -> Tables:
     group, nibbles = weight.scheme.group, weight.format == "int4"
-    scales = Table.of(weight.scales, across=group)
-    if weight.zeros is None:
-        return (scales,)
-    return scales, Table.of(weight.zeros, down=1 + nibbles, across=group, nibbles=nibbles)
+    scales, zeros = Table.of(weight.scales, across=group), []
+    if weight.zeros is not None:
+        zeros = [Table.of(weight.zeros, down=1 + nibbles, across=group, nibbles=nibbles)]
+    return Tables((*zeros, scales)) if group else Tables(tuple(zeros), scales)
 
 
-def decode(scheme: Scheme, pairs: Array, entries: list[Array], dtype: Any) -> Array:
+def coefficients(scheme: Scheme, entries: list[Array], dtype: Any) -> list[Array]:
+    shift = 1 << jnp.finfo(dtype).nmant if scheme.format == "int4" else -128
+    zeros = [(zero + shift).astype(jnp.float32).astype(dtype) for zero in entries[: scheme.zeros]]
+    return zeros + [narrowed(s, dtype, scheme.scale_dtype) for s in entries[scheme.zeros :]]
+
+
+def decode(scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) -> Array:
     """A code that is written into the mantissa of 2^m, which has m bits, is added to it."""
-    (scales, *zeros), info = entries, jnp.finfo(dtype)
-    base = 1 << info.nmant
+    info = jnp.finfo(dtype)
     bases = ((info.nmant + 1 - info.minexp) << info.nmant) * 0x10001
+
+    def raised(codes: Array, mask: int, flips: int = 0) -> Array:
+        return intrinsics.split(intrinsics.mask_and_flip(codes, mask, bases | flips), dtype)
+
     if scheme.format == "int4":
-        values = intrinsics.split((pairs * 0x1001) & 0x000F000F | bases, dtype)
-        zero = (zeros[0] + base).astype(jnp.float32).astype(dtype) if zeros else base + 8
-        return scaled(values - zero, scales, scheme)
-    # bfloat16 has room for seven bits only, so the eighth goes into what is subtracted.
-    codes = (pairs & 0xFF) | (pairs << 8)
-    top = (codes if scheme.signed else ~codes) & 0x00800080
-    values = intrinsics.split(codes & 0x007F007F | bases, dtype)
-    values -= intrinsics.split(top | bases, dtype)
-    if zeros:
-        values -= (zeros[0] - 128).astype(jnp.float32).astype(dtype)
-    return scaled(values, scales, scheme)
+        # With 128 added, the low copy of a negative byte borrows nothing from the high one.
+        values = raised(pairs * 0x1001 + 128, 0x000F000F)
+        values -= coefficients[0] if scheme.zeros else (1 << info.nmant) + 8
+    else:  # bfloat16 has room for seven bits only, so the eighth goes into what is subtracted.
+        codes = (pairs & 0xFF) | (pairs << 8)
+        top = raised(codes, 0x00800080, 0 if scheme.signed else 0x00800080)
+        values = raised(codes, 0x007F007F) - top
+        if scheme.zeros:
+            values -= coefficients[0]
+    return scaled(values, coefficients[-1]) if scheme.group else values

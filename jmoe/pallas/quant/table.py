@@ -1,7 +1,7 @@
 """Scales and zero points, which travel through the ring beside the weights that they belong to.
 
-TMA cannot stride most of these arrays, so the producer's threads copy them, a staged row for each
-row of the tile. Consumers then find every kind in one place, however many outputs share an entry.
+TMA cannot stride most of these arrays, so the producer's threads copy them. Each copy takes a cycle
+of shared memory, so rows that share their entries are staged together.
 """
 
 import dataclasses
@@ -32,6 +32,7 @@ class Table:
         across: 0 stands for whole rows.
         section: The rows after which blocks start afresh, or 0.
         nibbles: Whether an entry is a byte with four bits for each of its two rows.
+        gain: What the entries are to be multiplied by.
     """
 
     array: Array
@@ -39,6 +40,7 @@ class Table:
     across: int = static(default=0)
     section: int = static(default=0)
     nibbles: bool = static(default=False)
+    gain: float = static(default=1.0)
 
     @classmethod
     def of(cls, array: Array, **blocks: Any) -> "Table":
@@ -46,18 +48,31 @@ class Table:
         return cls(array.reshape(*array.shape, *[1] * (3 - array.ndim)), **blocks)
 
     @classmethod
-    def spread(cls, array: Array, rows: int) -> "Table":
+    def spread(cls, array: Array, rows: int, gain: float = 1.0) -> "Table":
         """From [matrices] or [matrices, n], whose entries share out a matrix's `rows`."""
-        return cls.of(array, down=rows * len(array) // array.size)
+        return cls.of(array, down=rows * len(array) // array.size, gain=gain)
 
     @classmethod
     def by_row(cls, array: Array, across: int) -> "Table":
         """From [rows, blocks across] of one matrix."""
         return cls(array.reshape(1, *array.shape), across=across)
 
+    @property
+    def grain(self) -> int:
+        """The rows that a staged row stands for: one, or a part's share of the narrowest tile."""
+        return 1 if self.down % MMA_M else MMA_M // 2
+
+    def load(self, matrix: Any, row: Array, where: Array) -> Array:
+        """The entry for a whole row, straight from global memory."""
+        return self._gained(
+            intrinsics.load(self.array, matrix, self._block_of(row), 0, where=where)
+        )
+
     def stages_type(self, stages: int, height: int, breadth: int) -> Ref:
         """For tiles of `height` by `breadth` in the matrices."""
-        return plgpu.SMEM((stages, height, self._runs(breadth).pitch), self.array.dtype)
+        return plgpu.SMEM(
+            (stages, height // self.grain, self._runs(breadth).pitch), self.array.dtype
+        )
 
     def copy(
         self,
@@ -68,7 +83,7 @@ class Table:
         place: Array,
         where: Any,
     ) -> None:
-        """Stages in row `place` the entries from `source`: a matrix, a row or -1, and a column."""
+        """Fills staged row `place` from `source`: a matrix, a row or -1, and a column."""
         matrix, row, col = source
         block = jnp.where(row < 0, -1, self._block_of(jnp.maximum(row, 0)))
         index, runs = (matrix, block, self._entry_of(col)), self._runs(breadth)
@@ -93,13 +108,16 @@ class Table:
         @functools.cache
         def entry(down: int, across: int) -> Array:
             skew = runs.skew(first_block + self._block_of(row + down), self._entry_of(col))
+            staged_row = divide(place, self.grain)[0] + down // self.grain
             value = intrinsics.load(
-                stages, slot, place + down, skew + self._entry_of(within) + across
+                stages, slot, staged_row, skew + self._entry_of(within) + across
             )
-            return (value >> 4 * ((row + down) & 1)) & 15 if self.nibbles else value
+            return (value >> 4 * ((row + down) & 1)) & 15 if self.nibbles else self._gained(value)
 
-        alike = 1 if self.down % MMA_M else MMA_M  # Rows for which one load serves.
-        return intrinsics.pack([entry(d - d % alike, self._entry_of(a)) for d, a in offsets])
+        return intrinsics.pack([entry(d - d % self.grain, self._entry_of(a)) for d, a in offsets])
+
+    def _gained(self, value: Array) -> Array:
+        return value if self.gain == 1 else value * self.gain
 
     def _runs(self, breadth: int) -> intrinsics.Runs:
         count = max(self._entry_of(breadth), 1)
