@@ -1,31 +1,17 @@
 """The public calls: check the arguments and hand over to `transforms`."""
 
-import math
-
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jmoe import transforms
+from jmoe.arguments import layer_operands, masked_operands, matmul_operands, route_operands
 from jmoe.backends import Tactic
-from jmoe.checks import LAYOUTS, check_array, check_choice, check_type
 from jmoe.experts import (
     Experts,
     Weight,
-    check_experts,
-    check_weight,
-    in_out,
-    layout_hint,
-    other_layout,
 )
-from jmoe.lora import LoRA, check_lora
-from jmoe.operands import LayerOperands, MaskedOperands, MatmulOperands, RouteOperands
-from jmoe.quant import fp8
-from jmoe.quant.format import check_part, group_count
-from jmoe.quant.weight import QuantizedWeight
-from jmoe.routing import MAX_TOP_K, Router, Routing, check_expert_count, check_router
-
-MAX_ROWS = 2**31 - 1
+from jmoe.lora import LoRA
+from jmoe.operands import RouteOperands
+from jmoe.routing import Router, Routing
 
 
 def route(
@@ -137,153 +123,3 @@ def masked_matmul(
     """
     operands = masked_operands(lhs, rhs, counts, lhs_scales, layout)
     return transforms.matmul(operands, backend=backend, tactic=tactic)
-
-
-def route_operands(logits: Array, router: Router, mask: Array | None = None) -> RouteOperands:
-    """Checks the arguments of `route`."""
-    check_type("router", router, Router)
-    _check_tokens("logits", logits, "floating")
-    check_router(router, logits.shape[-1])
-    _check_rows(math.prod(logits.shape[:-1]) * router.top_k)
-    if mask is not None:
-        check_array("mask", mask, "boolean", logits.shape[:-1])
-    return RouteOperands(logits, router, mask)
-
-
-def layer_operands(
-    x: Array,
-    routing: Routing | RouteOperands,
-    experts: Experts,
-    expert_map: Array | None = None,
-    lora: LoRA | None = None,
-    adapter_ids: Array | None = None,
-) -> LayerOperands:
-    """Checks the arguments of `fused_experts` or `fused_moe`."""
-    check_type("experts", experts, Experts)
-    _check_tokens("x", x, "floating")
-    check_experts(experts, x)
-    choices, owner = experts.w2.shape[0], "the weights hold"
-    if expert_map is not None:
-        check_array("expert_map", expert_map, "integer")
-        if expert_map.ndim != 1:
-            raise ValueError(f"expert_map must have one axis, got shape {expert_map.shape}.")
-        choices, owner = expert_map.shape[0], "expert_map covers"
-        check_expert_count("expert_map", choices)
-    if isinstance(routing, RouteOperands):
-        _check_tokens("logits", routing.logits, "floating", x)
-        if routing.logits.shape[-1] != choices:
-            raise ValueError(
-                f"logits cover {routing.logits.shape[-1]} experts, but {owner} {choices}. To run "
-                "a share of the experts, pass an expert_map with an entry for each logit."
-            )
-        routing = route_operands(routing.logits, routing.router, routing.mask)
-    else:
-        routing = _checked_routing(routing, x)
-    if lora is not None:
-        check_lora(lora, experts)
-    if adapter_ids is not None:
-        if lora is None:
-            raise ValueError("adapter_ids came without lora. Pass both, or neither.")
-        check_array("adapter_ids", adapter_ids, "integer", x.shape[:-1])
-    return LayerOperands(x, experts, routing, expert_map, lora=lora, adapter_ids=adapter_ids)
-
-
-def matmul_operands(
-    lhs: Array, rhs: Array, groups: Array, layout: str, cumulative: bool = False
-) -> MatmulOperands:
-    """Checks the arguments of `grouped_matmul`."""
-    check_choice("layout", layout, LAYOUTS)
-    check_array("lhs", lhs, "floating")
-    if lhs.ndim != 2:
-        raise ValueError(f"lhs must have shape [rows, in], got {lhs.shape}.")
-    _check_rows(lhs.shape[0])
-    if isinstance(rhs, QuantizedWeight):
-        raise TypeError(f'grouped_matmul takes a plain rhs, got "{rhs.format}". Dequantise it.')
-    check_weight("rhs", rhs, "lhs", lhs)
-    check_array("group_sizes", groups, "integer", rhs.shape[:1])
-    _check_inputs(lhs.shape[1], rhs, layout)
-    return MatmulOperands(lhs, rhs, groups, layout=layout, cumulative=cumulative)
-
-
-def masked_operands(
-    lhs: Array, rhs: Weight, counts: Array, lhs_scales: Array | None, layout: str
-) -> MaskedOperands:
-    """Checks the arguments of `masked_matmul`."""
-    check_choice("layout", layout, LAYOUTS)
-    check_array("lhs", lhs)
-    check_array("rhs", rhs.values if isinstance(rhs, QuantizedWeight) else rhs)
-    if lhs.ndim != 3:
-        raise ValueError(f"lhs must have shape [groups, rows, in], got {lhs.shape}.")
-    _check_rows(lhs.shape[0] * lhs.shape[1])
-    if lhs_scales is not None or jnp.dtype(lhs.dtype).name == fp8.E4M3:
-        lhs_scales = _checked_lhs_scales(lhs, lhs_scales)
-        lhs = lax.stop_gradient(lhs)
-    operands = MaskedOperands(lhs, rhs, counts, lhs_scales, layout)
-    check_weight("rhs", rhs, "lhs", jax.ShapeDtypeStruct(lhs.shape, operands.dtype))
-    if rhs.shape[0] != lhs.shape[0]:
-        raise ValueError(f"lhs has {lhs.shape[0]} groups, but rhs has {rhs.shape[0]} matrices.")
-    check_array("counts", counts, "integer", lhs.shape[:1])
-    _check_inputs(lhs.shape[2], rhs, layout)
-    return operands
-
-
-def _checked_lhs_scales(lhs: Array, scales: Array | None) -> Array:
-    """As [G, M, 1] or [G, M, blocks]."""
-    if jnp.dtype(lhs.dtype).name != fp8.E4M3:
-        raise TypeError(f"lhs_scales belong to a {fp8.E4M3} lhs, got {lhs.dtype}. Leave them out.")
-    rows, blocks = lhs.shape[:2], group_count(lhs.shape[2], fp8.BLOCK)
-    if scales is not None:
-        check_array("lhs_scales", scales)
-    check_part(
-        "fp8", "lhs_scales", scales, ["float32"], [(*rows, blocks), (*rows, 1), rows, (), (1,)]
-    )
-    assert scales is not None
-    if scales.ndim < 2:
-        return jnp.broadcast_to(scales, (*rows, 1))
-    return scales if scales.ndim == 3 else scales.reshape(*rows, 1)
-
-
-def _check_inputs(width: int, rhs: Weight, layout: str) -> None:
-    inputs, outputs = in_out(rhs, layout)
-    if inputs == width:
-        return
-    rule, hint = f'with layout="{layout}"', f" {layout_hint(other_layout(layout))}"
-    if isinstance(rhs, QuantizedWeight):
-        rule, hint = "is stored [G, out, in] and", ""
-    raise ValueError(
-        f"rhs has shape {rhs.shape}, which {rule} takes {inputs} inputs, but lhs has {width}."
-        + (hint if outputs == width else "")
-    )
-
-
-def _checked_routing(routing: Routing, x: Array) -> Routing:
-    if not isinstance(routing, tuple) or len(routing) != 2:
-        raise TypeError(
-            f"routing must be a jmoe.Routing(weights, ids), got {type(routing).__name__}. "
-            "To route from logits, call fused_moe."
-        )
-    weights, ids = routing
-    _check_tokens("routing.ids", ids, "integer", x)
-    check_array("routing.weights", weights, "floating", ids.shape)
-    if not 1 <= ids.shape[-1] <= MAX_TOP_K:
-        raise ValueError(
-            f"routing must give 1 to {MAX_TOP_K} experts a token, got {ids.shape[-1]}."
-        )
-    _check_rows(math.prod(ids.shape))
-    return Routing(weights, ids)
-
-
-def _check_tokens(name: str, array: Array, kind: str, x: Array | None = None) -> None:
-    check_array(name, array, kind)
-    if array.ndim == 0:
-        raise ValueError(f"{name} must have at least one axis, got a scalar.")
-    if x is not None and array.shape[:-1] != x.shape[:-1]:
-        raise ValueError(
-            f"{name} has shape {array.shape} and x has shape {x.shape}, but all axes before the "
-            "last must agree."
-        )
-
-
-def _check_rows(rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise ValueError(f"tokens * top_k must be below 2^31, got {rows}. Split the batch.")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jmoe
-from jmoe import api, backends
+from jmoe import arguments, backends
 from jmoe.experts import in_out
 from jmoe.operands import RouteOperands
 from tests.layers import normal
@@ -140,7 +140,7 @@ def with_adapters(case, adapter_ids, *, count=3, ranks=(4, 3), pairs=(), shared=
 
 def problem_of(case, **changes):
     routing = case.routing or RouteOperands(case.logits, case.router)
-    operands = api.layer_operands(
+    operands = arguments.layer_operands(
         case.x, routing, case.experts, case.expert_map, case.lora, case.adapter_ids
     )
     return dataclasses.replace(operands.problem(), **changes)

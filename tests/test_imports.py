@@ -17,6 +17,7 @@ LAYERS = [
     {"checks"},
     {"quant"},
     {"scores", "activations", "routing", "experts", "lora", "device", "problem", "operands"},
+    {"arguments"},
     {"reference"},
     {"xla"},
     {"pallas"},

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmoe import device
-from jmoe.api import MAX_ROWS
+from jmoe.arguments import MAX_ROWS
 from jmoe.checks import check_array
 from jmoe.pallas.align import Aligned, align, most_blocks
 from jmoe.pallas.backend import PallasBackend

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jmoe import api, backends, device
+from jmoe import arguments, backends, device
 from jmoe.activations import ActivationSpec, SwiGLU
 from jmoe.experts import Experts, Weight
 from jmoe.lora import LoRA
@@ -85,7 +85,7 @@ def _layer(
         layout=call.layout,
         weight_on_input=call.weight_on_input,
     )
-    operands = api.layer_operands(call.x, routing, experts, call.expert_map, *adapters)
+    operands = arguments.layer_operands(call.x, routing, experts, call.expert_map, *adapters)
     return operands._replace(live_tokens=call.live_tokens)
 
 
@@ -129,13 +129,17 @@ def _weight(call: Call, number: int, halves: bool | None) -> Weight:
 
 
 def _grouped_matmul(call: Call) -> MatmulOperands:
-    operands = api.matmul_operands(call.lhs, call.rhs, call.ends, call.layout, cumulative=True)
+    operands = arguments.matmul_operands(
+        call.lhs, call.rhs, call.ends, call.layout, cumulative=True
+    )
     return dataclasses.replace(operands, live_tokens=call.live_tokens)
 
 
 def _route(call: Call) -> RouteOperands:
     router = Router(**{f.name: getattr(call, f.name) for f in dataclasses.fields(Router)})
-    return api.route_operands(call.logits, router, call.mask)._replace(live_tokens=call.live_tokens)
+    return arguments.route_operands(call.logits, router, call.mask)._replace(
+        live_tokens=call.live_tokens
+    )
 
 
 COMPUTATIONS = {

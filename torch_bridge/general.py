@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_bridge import ops
-from torch_bridge.layers import autocast, check_optional_tensors, prepare
+from torch_bridge.checks import check_optional_tensors
+from torch_bridge.layers import autocast, prepare
 
 FP8_BLOCK = 128
 

@@ -1,12 +1,12 @@
 """What every caller of the GEMM ops does first: follow autocast, and find the weights' layout."""
 
-from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_bridge import ops
+from torch_bridge.checks import check_tensors
 
 _OTHER_LAYOUT = {"in_out": "out_in", "out_in": "in_out"}
 
@@ -51,23 +51,6 @@ def grouped_mm(lhs: Tensor, rhs: Tensor, offs: Tensor, *, backend: str | None = 
         )
     layout, lhs, [rhs] = prepare("in_out", lhs, rhs)
     return ops.grouped_matmul(lhs, rhs, offs, layout, backend)
-
-
-def check_tensors(**tensors: object) -> None:
-    for name, value in tensors.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a torch tensor, got {type(value).__name__}.")
-
-
-def check_optional_tensors(**tensors: object) -> None:
-    check_tensors(**{name: value for name, value in tensors.items() if value is not None})
-
-
-def check_integers(**numbers: object) -> None:
-    """The dispatcher would answer with a RuntimeError and the op's whole schema."""
-    for name, value in numbers.items():
-        if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
-            raise TypeError(f"{name} must be an integer, got {value!r}.")
 
 
 def _is_transposed(weight: Tensor) -> bool:

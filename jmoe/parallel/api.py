@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jmoe import transforms
-from jmoe.api import layer_operands
+from jmoe.arguments import layer_operands
 from jmoe.backends import Tactic
 from jmoe.checks import check_choice
 from jmoe.experts import Experts

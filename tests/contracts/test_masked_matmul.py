@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jmoe
-from jmoe import api
+from jmoe import arguments
 from tests.layers import TOLERANCE, assert_close, assert_zero, normal
 from tests.quantized import E4M3, VARIANTS, random_weight, require
 
@@ -31,7 +31,7 @@ def masked(array, counts, fill=0):
 
 
 def supported(backend, lhs, rhs, lhs_scales=None, layout="in_out", direction="forward"):
-    problem = api.masked_operands(lhs, rhs, COUNTS, lhs_scales, layout).problem()
+    problem = arguments.masked_operands(lhs, rhs, COUNTS, lhs_scales, layout).problem()
     require(backend, dataclasses.replace(problem, direction=direction))
     return functools.partial(
         jmoe.masked_matmul, lhs_scales=lhs_scales, layout=layout, backend=backend

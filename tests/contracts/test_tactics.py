@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jmoe
-from jmoe import api, device
+from jmoe import arguments, device
 from jmoe.backends import BACKENDS
 from jmoe.operands import RouteOperands
 from jmoe.xla.backend import XlaTactic
@@ -18,7 +18,9 @@ PLACES = [1 / 3, 2 / 3, 1]
 
 
 def layer_problem(case, direction="forward"):
-    operands = api.layer_operands(case.x, RouteOperands(case.logits, case.router), case.experts)
+    operands = arguments.layer_operands(
+        case.x, RouteOperands(case.logits, case.router), case.experts
+    )
     return dataclasses.replace(operands.problem(), direction=direction)
 
 
@@ -67,7 +69,7 @@ def test_a_backward_tile_shorter_than_the_forward(compiled_backend):
 def test_no_tactic_reads_past_a_row_into_the_next(compiled_backend, part):
     lhs, rhs = poisoned(np.ones((2, 192), "bfloat16"), 1), np.ones((1, 192, 192), "bfloat16")
     sizes = np.int32([2])
-    problem = api.matmul_operands(lhs, rhs, sizes, "in_out").problem()
+    problem = arguments.matmul_operands(lhs, rhs, sizes, "in_out").problem()
     tactics = BACKENDS[compiled_backend].candidates(problem)
     for tactic in tactics[part % len(tactics) :: 4]:
         y = jmoe.grouped_matmul(lhs, rhs, sizes, backend=compiled_backend, tactic=tactic)

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jmoe
-from jmoe.api import layer_operands
+from jmoe.arguments import layer_operands
 from jmoe.parallel import api
 from jmoe.parallel.layout import Layout
 from jmoe.transforms.passes import Options

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jmoe
-from jmoe import api, device, transforms
+from jmoe import arguments, device, transforms
 from jmoe.operands import RouteOperands
 from jmoe.xla import tiles
 from jmoe.xla.backend import XlaTactic
@@ -81,7 +81,9 @@ def test_tokens_past_the_live_count_are_left_out():
     case = clean._replace(x=poisoned(clean.x, slice(11, None)))
 
     def first_eleven(case):
-        operands = api.layer_operands(case.x, RouteOperands(case.logits, case.router), case.experts)
+        operands = arguments.layer_operands(
+            case.x, RouteOperands(case.logits, case.router), case.experts
+        )
         operands = operands._replace(live_tokens=np.int32([11]))
         return transforms.layer(operands, backend="xla", tactic=None, batch_invariant=False)
 

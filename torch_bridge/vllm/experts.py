@@ -6,14 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from torch_bridge import general, ops
+from torch_bridge.checks import check_integers, check_optional_tensors, check_tensors
 from torch_bridge.general import Factors, Routing
-from torch_bridge.layers import (
-    Activation,
-    check_integers,
-    check_optional_tensors,
-    check_tensors,
-    prepare,
-)
+from torch_bridge.layers import Activation, prepare
 from torch_bridge.vllm import quantization
 
 _ACTIVATIONS = {

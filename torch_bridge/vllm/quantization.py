@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bridge.checks import check_optional_tensors
 from torch_bridge.general import Weight, fp8_weight
-from torch_bridge.layers import check_optional_tensors
 
 _GROUPS = (16, 32, 64, 128, 256)
 # What announces each kind of weight: its flag, or else its `weight_quant_dtype`.
@@ -105,7 +105,7 @@ def _check_group(group: int, values: Tensor, packing: int, name: str, scales: Te
     if group not in _GROUPS and group < inputs:
         raise ValueError(f"block_shape's group must be one of {_GROUPS} or a row, got {group}.")
     shape = experts, outputs, -(-inputs // group)
-    if scales.shape != shape:
+    if scales.shape != shape and (*scales.shape, 1) != shape:  # One group may lack its axis.
         raise ValueError(
             f"For groups of {group}, {name} must have shape {shape}, got {tuple(scales.shape)}."
         )

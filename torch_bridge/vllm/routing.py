@@ -6,11 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge import ops
-from torch_bridge.layers import (
-    check_integers,
-    check_optional_tensors,
-    check_tensors,
-)
+from torch_bridge.checks import check_integers, check_optional_tensors, check_tensors
 
 _INDEX_TYPES = (torch.int32, torch.uint32, torch.int64)
 _IMAGE_SENTINELS = 5
