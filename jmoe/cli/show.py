@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 def print_entries(entries: Iterable[Record]) -> None:
     """A block for each layer, with a line for each of its buckets."""
     for layer, group in itertools.groupby(entries, _layer):
-        print(layer)
+        _print(layer)
         print(f"{'tokens':>8} {'us':>10} {'heuristic':>10}  tactic")
         for entry in group:
             measured = entry["measured"] if isinstance(entry.get("measured"), dict) else {}
@@ -49,7 +49,7 @@ def print_entries(entries: Iterable[Record]) -> None:
             skipped = entry.get("skipped")
             note = f"  [{len(skipped)} skipped]" if skipped and isinstance(skipped, list) else ""
             tokens, tactic = entry["key"].get("tokens", "-"), tactics.describe(entry["tactic"])
-            print(f"{tokens!s:>8} {times[0]:>10} {times[1]:>10}  {tactic}{note}")
+            _print(f"{tokens!s:>8} {times[0]:>10} {times[1]:>10}  {tactic}{note}")
         print()
 
 
@@ -58,4 +58,9 @@ def _layer(entry: Record) -> str:
 
 
 def _time(value: Any) -> str:
-    return f"{value:.1f}" if isinstance(value, int | float) else "-"
+    return f"{value:.1f}" if isinstance(value, int | float) and 0 <= value < 1e12 else "-"
+
+
+def _print(line: str) -> None:
+    """A file's strings may hold control characters, or halves of characters."""
+    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))

@@ -59,7 +59,7 @@ def served_by(table: Table, problem: Problem, backend: Backend) -> Tactic | None
     if not reason:
         return tactic
     warnings.warn(
-        f"jmoe is passing over the tuned tactic for {describe(key)}: {reason}. Tune it again.",
+        f"jmoe is passing over the tuned tactic for {describe(key)}: {reason:.300}. Tune it again.",
         stacklevel=2,
     )
     return None

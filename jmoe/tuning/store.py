@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import reprlib
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +14,7 @@ import filelock
 FORMAT = "jmoe-tactics"
 VERSION = 1
 MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 32  # Far more than an entry needs, and far less than Python can copy.
 
 Record = dict[str, Any]  # One of a file's entries, with whatever fields it came with.
 
@@ -45,11 +47,13 @@ def _entries(document: Any, path: Path) -> list[Record]:
         raise ValueError(f'{path} is not a jmoe table: it lacks "format": "{FORMAT}".')
     version, entries = document.get("version"), document.get("entries")
     if type(version) is not int or version < 1:
-        raise ValueError(f'{path}: "version" must be a positive integer, got {version!r}.')
+        raise ValueError(
+            f'{path}: "version" must be a positive integer, got {reprlib.repr(version)}.'
+        )
     if version > VERSION:
         raise ValueError(
-            f"{path} has table format {version}, but this jmoe reads formats up to {VERSION}. "
-            "Upgrade jmoe, or tune into another file."
+            f"{path} has table format {reprlib.repr(version)}, but this jmoe reads formats up to "
+            f"{VERSION}. Upgrade jmoe, or tune into another file."
         )
     if not isinstance(entries, list):
         raise ValueError(f'{path}: "entries" must be a list, got {type(entries).__name__}.')
@@ -57,7 +61,16 @@ def _entries(document: Any, path: Path) -> list[Record]:
         for name in "key", "tactic":
             if not isinstance(entry, dict) or not isinstance(entry.get(name), dict):
                 raise ValueError(f'{path}: entry {number} needs a "{name}" object.')
+        if not _is_shallow(entry, MAX_DEPTH):
+            raise ValueError(f"{path}: entry {number} is nested more than {MAX_DEPTH} deep.")
     return entries
+
+
+def _is_shallow(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    members = value.values() if isinstance(value, dict) else value
+    return depth > 0 and all(_is_shallow(member, depth - 1) for member in members)
 
 
 def update(path: Path, merge: Callable[[list[Record]], Iterable[Record]]) -> None:

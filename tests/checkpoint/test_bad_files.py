@@ -1,12 +1,6 @@
-"""Whatever a file holds, it loads or gets a one-line ValueError that names its folder.
+"""Whatever a file holds, it loads or gets a one-line ValueError that names its folder."""
 
-For a longer search, set JMOE_FUZZ_TRIES.
-"""
-
-import copy
 import functools
-import json
-import os
 import random
 
 import jax
@@ -15,12 +9,7 @@ import pytest
 
 import jmoe
 from tests.checkpoint import adapters, quantisers, tiny
-
-ODD_VALUES = [
-    *(..., None, True, False, 0, -1, 1, 3, 2.5, 2**20, 10**400, float("nan"), float("inf")),
-    *("", "8", "[", "a\nb", "\ud800", "x" * 5000, [], [None], [[1]], [-1], {}, {"a": {}}),
-]
-TRIES = int(os.environ.get("JMOE_FUZZ_TRIES", 80))
+from tests.fuzz import NO_OBJECTS, TRIES, odd_versions
 
 
 @pytest.fixture(scope="module", params=["plain", "int4", "fp8", "index", "adapter"])
@@ -44,24 +33,6 @@ def target(request, tmp_path_factory):
     return folder / "config.json", "" if kind == "plain" else "quantization_config", load
 
 
-def paths(value, path=()):
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield (*path, key)
-            yield from paths(value[key], (*path, key))
-
-
-def replaced(document, path, value):
-    """A value of `...` removes its key."""
-    parent = document = copy.deepcopy(document)
-    for key in path[:-1]:
-        parent = parent[key]
-    parent[path[-1]] = value
-    if value is ...:
-        del parent[path[-1]]
-    return document
-
-
 def is_refused(load, file, contents):
     original = file.read_bytes()
     file.write_bytes(contents)
@@ -79,18 +50,14 @@ def is_refused(load, file, contents):
 
 def test_an_odd_value_anywhere(target):
     file, start, load = target
-    document, rng = json.loads(file.read_text()), random.Random(0)
-    places = [path for path in paths(document) if " ".join(map(str, path)).startswith(start)]
-    changes = [(place, value) for place in places for value in ODD_VALUES]
-    changed = (replaced(document, *c) for c in rng.sample(changes, min(TRIES, len(changes))))
-    refusals = [is_refused(load, file, json.dumps(contents).encode()) for contents in changed]
+    refusals = [is_refused(load, file, odd) for odd in odd_versions(file.read_bytes(), start)]
     assert sum(refusals) > len(refusals) / 10
 
 
 def test_a_file_that_is_no_json_object(target):
     file, _, load = target
     whole = file.read_bytes()
-    for contents in b"", b"[]", b"null", b"\xff\0\1", b"[" * 10**5, b"1" * 5000, whole[:-9]:
+    for contents in *NO_OBJECTS, whole[:-9]:
         assert is_refused(load, file, contents)
     assert not is_refused(load, file, whole.decode().replace("\n", "\r\n").encode("utf-8-sig"))
 

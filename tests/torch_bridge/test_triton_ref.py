@@ -123,6 +123,8 @@ def test_the_nearest_tuned_config_is_used(arguments, config_file, encoding):
     [
         ("", "Expecting value"),
         ("[]", "a list"),
+        pytest.param("[" * 10**5, "recursion depth", id="deep"),
+        pytest.param(json.dumps({"1": TILES | {"num_stages": 10**400}}), "to 2.30", id="huge"),
         ("{}", "no entries"),
         ('{"1": {"BLOCK_SIZE_M": 16}}', "lacks one of"),
         (json.dumps({"1": TILES | {"BLOCK_SIZE_N": 48}}), "BLOCK_SIZE_N for 1 is 48"),

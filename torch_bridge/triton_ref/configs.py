@@ -62,9 +62,9 @@ def _read(path: Path, modified: int) -> dict[int, Config]:
         if not entries:
             raise ValueError("it has no entries")
         return {int(tokens): _checked(tokens, entry) for tokens, entry in entries.items()}
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(
-            f"{path} should map token counts to tile sizes, but {error}. "
+            f"{path} should map token counts to tile sizes, but {error!s:.200}. "
             f"Repair it, or unset {FOLDER_VARIABLE}."
         ) from None
 
@@ -75,9 +75,11 @@ def _checked(tokens: str, entry: object) -> Config:
     config = {field: entry.get(field, default) for field, default in DEFAULT.items()}
     for field, value in config.items():
         least = 16 if field in BLOCK_FIELDS else 1
-        whole = type(value) in (int, float) and value >= least and value % 1 == 0
+        whole = type(value) in (int, float) and least <= value <= 2**30 and value % 1 == 0
         power = field in (*BLOCK_FIELDS, "num_warps")
         if not whole or (power and int(value).bit_count() != 1):
             kind = "a power of two" if power else "a whole number"
-            raise ValueError(f"{field} for {tokens} is {value!r}, not {kind} from {least} up")
+            raise ValueError(
+                f"{field} for {tokens} is {value!r:.40}, not {kind} from {least} to 2^30"
+            )
     return {field: int(value) for field, value in config.items()}
