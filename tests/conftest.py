@@ -1,6 +1,7 @@
 """Settings for every test: which devices JAX sees, and what is skipped without a GPU."""
 
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -50,6 +51,12 @@ def has_hopper():
         return False
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     return "9.0" in subprocess.run(query, capture_output=True, text=True).stdout.split()
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk all of torch and JAX."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -140,17 +140,26 @@ def pull_back(function, case):
     return {"y": y, **vjp(case.cotangent.astype(y.dtype))[0]}
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "tactic", "batch_invariant"))
-def train(case, backend, tactic=None, batch_invariant=False):
+def _train(case, backend, tactic=None, batch_invariant=False):
     options = {"backend": backend, "tactic": tactic, "batch_invariant": batch_invariant}
     return pull_back(functools.partial(call, **options), case)
 
 
+# XLA's defaults, which conftest.py turns off without a GPU: they compile thrice as slowly.
+OPTIMIZED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+_STATIC = "backend", "tactic", "batch_invariant"
+train = jax.jit(_train, static_argnames=_STATIC)
+# For a case that is large, or run many times.
+train_optimized = jax.jit(_train, static_argnames=_STATIC, compiler_options=OPTIMIZED)
+
+
 def on_cpu(function):
     """Oracles compile faster there, and then share nothing with the GPU under test."""
-    compiled = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    quick = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    optimized = jax.jit(function, compiler_options=OPTIMIZED)
 
     def run(*args):
+        compiled = optimized if sum(map(np.size, jax.tree.leaves(args))) > 2**21 else quick
         with jax.default_device(jax.devices("cpu")[0]):
             return jax.device_get(compiled(*jax.device_get(args)))
 

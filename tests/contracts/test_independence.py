@@ -17,6 +17,7 @@ from tests.layers import (
     make_case,
     poisoned,
     train,
+    train_optimized,
 )
 
 
@@ -79,10 +80,10 @@ def test_memory_left_by_an_earlier_call_is_not_felt(compiled_backend):
 
 def test_fifty_runs_give_the_same_bits(compiled_backend):
     case = make_case(64, count=16, router=jmoe.Router(8), biases=True)
-    first = jax.device_get(train(case, compiled_backend))
+    first = jax.device_get(train_optimized(case, compiled_backend))
     assert_trained(first, case)
     for _ in range(49):
-        assert_same_bits(train(case, compiled_backend), first)
+        assert_same_bits(train_optimized(case, compiled_backend), first)
 
 
 @pytest.mark.parametrize("tokens", [129, 1500])

@@ -137,9 +137,10 @@ def test_one_projection_of_fp8_experts_with_no_gate():
     assert_forward(run(case), case)
 
 
-def test_adapters_that_no_token_chose_are_not_felt(compiled_backend):
-    run = functools.partial(call, backend=compiled_backend)
-    case = CASE if compiled_backend == "xla" else with_adapters(make_case(biases=True), IDS)
+def test_adapters_that_no_token_chose_are_not_felt(any_backend):
+    run, case = functools.partial(call, backend=any_backend), CASE
+    if any_backend != "xla":
+        case = with_adapters(make_case(model=64, hidden=64, count=2, biases=True), IDS)
     without = jax.device_get(run(case._replace(lora=None)))
     spoiled = case._replace(lora=jax.tree.map(lambda array: poisoned(array, ...), case.lora))
     for ids in np.full(19, -1, np.int32), np.full(19, 3, np.int32), np.full(19, 2**32, np.int64):

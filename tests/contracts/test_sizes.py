@@ -13,6 +13,7 @@ from tests.layers import (
     call,
     make_case,
     train,
+    train_optimized,
 )
 
 
@@ -42,21 +43,30 @@ def test_ragged_tails(compiled_backend, tokens):
     assert_trained(train(case, compiled_backend), case)
 
 
-@pytest.mark.parametrize("count", [1, 3, 160, 384, 1024, 1025, 4096])
-def test_the_last_of_any_number_of_experts(compiled_backend, count):
+def on_backends(small, large):
+    """Each backend with the sizes that it can afford."""
+    return [
+        *(("xla", size) for size in small + large),
+        *(pytest.param("interpret", size, marks=pytest.mark.slow) for size in small),
+        *(pytest.param("pallas", size, marks=pytest.mark.gpu) for size in small + large),
+    ]
+
+
+@pytest.mark.parametrize(("name", "count"), on_backends([1, 3], [160, 384, 1024, 1025, 4096]))
+def test_the_last_of_any_number_of_experts(name, count):
     case = make_case(3, model=128, hidden=64, count=1, router=jmoe.Router(1))
     logits = np.tile(np.arange(count, dtype=np.float32) / count, (3, 1))
-    routing = jmoe.route(logits, case.router, backend=compiled_backend)
+    routing = jmoe.route(logits, case.router, backend=name)
     assert np.asarray(routing.ids).tolist() == [[count - 1]] * 3
 
     experts = jax.tree.map(lambda w: np.pad(w, [(count - 1, 0), (0, 0), (0, 0)]), case.experts)
-    y = call(case._replace(logits=logits, experts=experts), backend=compiled_backend)
+    y = call(case._replace(logits=logits, experts=experts), backend=name)
     assert_forward(y, case)
 
 
 def test_many_experts_with_few_tokens_each(compiled_backend):
     case = make_case(150, model=128, hidden=64, count=300, router=jmoe.Router(6))
-    assert_trained(train(case, compiled_backend), case)
+    assert_trained(train_optimized(case, compiled_backend), case)
 
 
 def test_the_most_choices(compiled_backend):
@@ -64,15 +74,15 @@ def test_the_most_choices(compiled_backend):
     assert_forward(call(case, backend=compiled_backend), case)
 
 
-@pytest.mark.parametrize("tokens", [1, 129, 4096])
-def test_one_expert_takes_every_token(compiled_backend, tokens):
+@pytest.mark.parametrize(("name", "tokens"), on_backends([1], [129, 4096]))
+def test_one_expert_takes_every_token(name, tokens):
     case = make_case(tokens, count=8).routed(
         np.full((tokens, 1), 7, np.int32), np.ones((tokens, 1))
     )
     x, w1, w2 = (np.float32(a) for a in (case.x, case.experts.w1[7], case.experts.w2[7]))
     gate, up = np.split(x @ w1, 2, axis=1)
     dense = (gate / (1 + np.exp(-gate)) * up) @ w2
-    assert_close(call(case, backend=compiled_backend), dense, 1e-2)
+    assert_close(call(case, backend=name), dense, 1e-2)
 
 
 def test_long_skewed_batches(compiled_backend):
