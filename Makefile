@@ -2,21 +2,43 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m uv pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+NEWEST := $(VENV)/newest-jax
+# What leans most on JAX's internals: the interpreter, compiling for sm_90, and torch's launcher.
+NEWEST_TESTS := \
+	tests/pallas/test_intrinsics.py::test_vectors_are_gathered_masked_and_rounded \
+	tests/pallas/test_intrinsics.py::test_rows_are_gathered_multiplied_and_transposed \
+	tests/pallas/test_compile.py::test_the_forward_pass_is_kernels_alone \
+	tests/pallas/test_compile.py::test_quantised_experts_and_their_gradients_are_kernels_alone \
+	tests/pallas/test_compile.py::test_adapters_train_by_kernels_alone_with_no_weight_gradient \
+	tests/contracts/test_independence.py::test_a_bad_token_changes_no_other_output \
+	tests/contracts/test_matmul.py::test_rows_past_the_last_group_give_and_get_zero \
+	tests/parallel/test_sharded_experts.py::TestEachExchange \
+	tests/transforms/test_batching.py \
+	tests/torch_bridge/test_launch.py::test_a_backward_pass_that_may_overwrite_needs_no_scratch
 DEMO_EXTRAS := checkpoints$(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 
 # Or each of the tests' processes would compile JAX and torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-install test-newest lint
 
 demo: $(VENV)/installed-$(DEMO_EXTRAS)
 	$(BIN)/jmoe run
 
 test: $(VENV)/installed-dev
-	$(PYTEST) -m 'not hub and (gpu or not slow)' $(PYTEST_ARGS)
+	$(PYTEST) -m 'not hub and not install and (gpu or not slow)' $(PYTEST_ARGS)
 
 test-all: $(VENV)/installed-dev
 	$(PYTEST) $(PYTEST_ARGS)
+
+test-install: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -m install tests/test_install.py $(PYTEST_ARGS)
+
+# The folder shadows the pinned JAX, and shares its CUDA libraries.
+test-newest: $(VENV)/installed-dev
+	$(BIN)/python -m uv pip install --quiet --upgrade --target $(NEWEST) 'jax[cuda13-local]>=0.12,<0.13'
+	PYTHONPATH=$(NEWEST) $(BIN)/python -c 'import jax; print("JAX", jax.__version__)'
+	PYTHONPATH=$(NEWEST) $(PYTEST) $(NEWEST_TESTS) $(PYTEST_ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

@@ -4,6 +4,13 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name == "torch":
+        error.msg = "torch_bridge needs PyTorch. In jmoe's checkout: pip install '.[torch]'."
+    raise
+
 from torch_bridge.layers import grouped_mm
 from torch_bridge.patching.model import patch
 from torch_bridge.transformers import register_transformers
