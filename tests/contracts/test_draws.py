@@ -20,7 +20,7 @@ def on_poisoned_memory(compiled, case):
     case = jax.block_until_ready(jax.device_put(case))
     sizes = [out.size * out.dtype.itemsize for out in jax.tree.leaves(compiled.out_info)]
     sizes.append(compiled.memory_analysis().temp_size_in_bytes)
-    blocks = jax.device_put([np.full(size // 2 + 1, POISON) for size in sizes * 3])
+    blocks = jax.device_put([np.full((size + 1) // 2, POISON) for size in sizes * 3])
     for block in jax.block_until_ready(blocks):
         block.delete()
     return jax.device_get(compiled(case))
