@@ -13,6 +13,7 @@ from tests.quantized import problem_of, require
 # Each is compiled once and run on a batch for each of `draws.SKEWS`. Every third has gradients.
 CONFIGURATIONS = 120
 POISON = np.uint16(0x7FFF)  # Repeated, it is NaN in every float type, and an index far too large.
+GRANULE = 256  # The allocator rounds every size up to a multiple of this many bytes.
 
 
 def on_poisoned_memory(compiled, case):
@@ -20,7 +21,8 @@ def on_poisoned_memory(compiled, case):
     case = jax.block_until_ready(jax.device_put(case))
     sizes = [out.size * out.dtype.itemsize for out in jax.tree.leaves(compiled.out_info)]
     sizes.append(compiled.memory_analysis().temp_size_in_bytes)
-    blocks = jax.device_put([np.full((size + 1) // 2, POISON) for size in sizes * 3])
+    rounded = [size + -size % GRANULE for size in sizes]
+    blocks = jax.device_put([np.full(size // 2, POISON) for size in rounded * 3])
     for block in jax.block_until_ready(blocks):
         block.delete()
     return jax.device_get(compiled(case))

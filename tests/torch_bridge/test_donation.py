@@ -105,9 +105,10 @@ def test_working_in_place_changes_no_bit_and_saves_memory(activation):
         with hooks or contextlib.nullcontext():
             out = moe(*tensors, activation=activation)
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # Not the allocated bytes: a cached block may be up to 1 MiB larger than the request.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         found.append(torch.autograd.grad(out, tensors, out.detach(), retain_graph=retain))
-        peaks.append(torch.cuda.max_memory_allocated() - before)
+        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     assert same(found[0], found[1]) and same(found[0], found[2])
     assert peaks[0] - peaks[1] >= 3000 * K * w1.shape[1] * 2
 
