@@ -26,6 +26,7 @@ from bench.results import (
 from bench.runner import Record
 
 PLOT_COLUMNS = 3
+UNPLOTTED = ("no_lora", "invariant")  # The first has a lower floor, and the second would hide jmoe.
 
 
 def _cell_row(cell: Record, sides: Sequence[str], rivals: Sequence[str], train: bool) -> Record:
@@ -115,7 +116,7 @@ def plot(runs: Sequence[Record], path: Path) -> None:
         axes = figure.add_subplot(rows, columns, index, ylabel="time / floor")
         counts = sorted({cell["tokens"] for cell in cells})
         groups = grouped(cells, "tokens")
-        for side in sides_in(run, cells):
+        for side in (side for side in sides_in(run, cells) if side not in UNPLOTTED):
             colour, means = f"C{sides.index(side)}", {}
             for tokens in counts:
                 if values := ratios(groups[tokens], side, "floor"):
