@@ -10,6 +10,7 @@ NEWEST_TESTS := \
 	tests/pallas/test_compile.py::test_the_forward_pass_is_kernels_alone \
 	tests/pallas/test_compile.py::test_quantised_experts_and_their_gradients_are_kernels_alone \
 	tests/pallas/test_compile.py::test_adapters_train_by_kernels_alone_with_no_weight_gradient \
+	tests/pallas/test_compile.py::test_streamed_weights_are_copied_only_with_a_cache_hint \
 	tests/contracts/test_independence.py::test_a_bad_token_changes_no_other_output \
 	tests/contracts/test_matmul.py::test_rows_past_the_last_group_give_and_get_zero \
 	tests/parallel/test_sharded_experts.py::TestEachExchange \

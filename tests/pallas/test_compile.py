@@ -9,6 +9,8 @@ import pytest
 
 import jmoe
 from bench.models import STANDARD, TOKENS
+from jmoe.pallas.tactic import LayerTactic
+from jmoe.pallas.tile import Tile
 from tests.layers import Case, call, make_case, pull_back
 from tests.pallas.offline import lower_for_h100
 from tests.quantized import with_adapters, with_variants
@@ -213,6 +215,17 @@ def assert_no_spills(function, case, monkeypatch, capfd):
     assert any(kernel.startswith("jmoe_up") for kernel in spills), report
     assert set(spills.values()) == {"0"}, spills
     assert "instructions are serialized" not in report
+
+
+@pytest.mark.parametrize(("cluster", "multicast"), [(1, ""), (2, ".multicast::cluster")])
+def test_streamed_weights_are_copied_only_with_a_cache_hint(cluster, multicast, monkeypatch, capfd):
+    """The hint is patched into JAX's own copy, whose form depends on its version."""
+    tile = Tile(32, 64, cluster=cluster)
+    layer = functools.partial(call, tactic=LayerTactic(up=tile, down=tile))
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    lower_for_h100(layer, make_case(2, hidden=128, layout="out_in")).compile()
+    endings = re.findall(r"cp\.async\.bulk\.tensor\S+::bytes(\S*)", "".join(capfd.readouterr()))
+    assert set(endings) == {f"{multicast}.L2::cache_hint"}
 
 
 def test_a_dtype_that_no_kernel_can_load_is_refused():

@@ -1,6 +1,7 @@
 """Moving GEMM tiles: gathering rows into shared memory, and transposing results out."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -208,24 +209,33 @@ def mark_last_copy_streamed() -> None:
     """Lets L2 evict first what the TMA copy just before this call reads."""
 
     def build() -> None:
-        *_, copy = (
-            op
-            for op in ir.InsertionPoint.current.block.operations
-            if isinstance(op, nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp)
-        )
+        block = ir.InsertionPoint.current.block
+        copy: Any = [*filter(_is_tensor_load, block.operations)][-1]
         [policy] = ptx(
             "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", results=[int_type(64)]
         )
-        nvvm.cp_async_bulk_tensor_shared_cluster_global(
-            copy.dstMem,
-            copy.tmaDescriptor,
-            list(copy.coordinates),
-            copy.mbar,
-            [],
-            multicast_mask=copy.multicastMask,
-            l2_cache_hint=policy,
-            predicate=copy.predicate,
-        )
+        if isinstance(copy, llvm.InlineAsmOp):
+            instruction, operands = copy.asm_string.value.removesuffix(";").split(" [", 1)
+            text = f"{instruction}.L2::cache_hint [{operands}, ${len(copy.operands)};"
+            ptx(text, *copy.operands, policy)
+        else:
+            nvvm.cp_async_bulk_tensor_shared_cluster_global(
+                copy.dstMem,
+                copy.tmaDescriptor,
+                list(copy.coordinates),
+                copy.mbar,
+                [],
+                multicast_mask=copy.multicastMask,
+                l2_cache_hint=policy,
+                predicate=copy.predicate,
+            )
         copy.erase()
 
     emit(build)
+
+
+def _is_tensor_load(op: Any) -> bool:
+    """JAX 0.11 emits it as an NVVM operation, and JAX 0.12 as inline PTX."""
+    if isinstance(op, llvm.InlineAsmOp):
+        return bool(re.search(r"cp\.async\.bulk\.tensor\.\dd\.shared", op.asm_string.value))
+    return isinstance(op, nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp)
