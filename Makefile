@@ -7,6 +7,7 @@ NEWEST := $(VENV)/newest-jax
 NEWEST_TESTS := \
 	tests/pallas/test_intrinsics.py::test_vectors_are_gathered_masked_and_rounded \
 	tests/pallas/test_intrinsics.py::test_rows_are_gathered_multiplied_and_transposed \
+	tests/pallas/test_elementwise.py \
 	tests/pallas/test_compile.py::test_the_forward_pass_is_kernels_alone \
 	tests/pallas/test_compile.py::test_quantised_experts_and_their_gradients_are_kernels_alone \
 	tests/pallas/test_compile.py::test_adapters_train_by_kernels_alone_with_no_weight_gradient \

@@ -49,7 +49,7 @@ _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
     clamp convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
     ge gt integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg not
-    one_minus_square or pow reduce_precision rem round rsqrt select_n shift_left
+    one_minus_square or polynomial pow reduce_precision rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
     xor""".split()  # noqa: SIM905
 )
@@ -94,11 +94,13 @@ def _apply(function: Callable[..., Array], *operands: Array) -> Array:
     return function(*operands).astype(jnp.float32)
 
 
-def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """The equations of `jaxpr`, with calls replaced by the equations that they hold."""
+def equations(
+    jaxpr: core.Jaxpr, whole: Callable[[core.JaxprEqn], bool] = lambda _: False
+) -> Iterator[core.JaxprEqn]:
+    """The equations of `jaxpr`, with calls replaced by those that they hold, unless `whole`."""
     for equation in jaxpr.eqns:
-        if equation.primitive.name in CALLS:
-            yield from equations(callee(equation))
+        if equation.primitive.name in CALLS and not whole(equation):
+            yield from equations(callee(equation), whole)
         else:
             yield equation
 

@@ -55,7 +55,7 @@ class Jitted:
 
     def __init__(self, function: Callable, inputs: Sequence[Spec], device: torch.device) -> None:
         self._inputs, self._device = inputs, device
-        sharding = jax.sharding.SingleDeviceSharding(jax_device(device))
+        sharding = jax.sharding.make_single_device_sharding(jax_device(device))
         with precision_for(inputs):
             lowered = jax.jit(function).lower(
                 *(s.abstract().update(sharding=sharding) for s in inputs)

@@ -63,6 +63,7 @@ _RESPELLED: dict[str, Callable[..., Array]] = {
     "div": _divide,
     "erfc": lambda x: 1 - lax.erf(x),
     "exp": _exp,
+    "exp_neg_sq": lambda x: _exp(-x * x),
     "expm1": _expm1,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,
@@ -73,6 +74,18 @@ _RESPELLED: dict[str, Callable[..., Array]] = {
     "stop_gradient": lambda x: x,
     "tanh": _tanh,
 }
+
+
+def _is_gaussian(equation: Any) -> bool:
+    """From JAX 0.12, erf's derivative calls a function that works on the bits of its operand."""
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    source = activations.callee(equation).debug_info.func_src_info
+    return source.startswith(f"exp_neg_sq at {jax.__path__[0]}")
+
+
+def _name(equation: Any) -> str:
+    return "exp_neg_sq" if _is_gaussian(equation) else equation.primitive.name
 
 
 def apply(function: Callable[..., Any], *operands: Array) -> Any:
@@ -86,11 +99,11 @@ def obstacle(function: Callable[..., Any], arity: int) -> str | None:
     """The first operation in `function` that cannot go into a kernel."""
     with jax.enable_x64(False):
         jaxpr = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((THREADS, 8), jnp.float32)] * arity)
-    return next(filter(None, map(_obstacle, activations.equations(jaxpr))), None)
+    return next(filter(None, map(_obstacle, activations.equations(jaxpr, _is_gaussian))), None)
 
 
 def _obstacle(equation: Any) -> str | None:
-    name, result = equation.primitive.name, equation.outvars[0].aval
+    name, result = _name(equation), equation.outvars[0].aval
     operands = [atom.aval for atom in equation.invars]
     if not result.shape:
         return None
@@ -118,7 +131,7 @@ def _evaluate(jaxpr: core.Jaxpr, operands: Sequence[Any]) -> list[Any]:
 
 
 def _run(equation: Any, operands: list[Any]) -> list[Any]:
-    name, [first, *_] = equation.primitive.name, equation.outvars
+    name, [first, *_] = _name(equation), equation.outvars
     if name in activations.CALLS:
         return _evaluate(activations.callee(equation), operands)
     if not first.aval.shape:  # Only constants are scalars, so work them out now.

@@ -21,7 +21,7 @@ def h100s(count=1):
 
 def lower_for_h100(function, *args):
     """`args` are pytrees of arrays or shapes. Those with no sharding go on one H100."""
-    single = jax.sharding.SingleDeviceSharding(h100s()[0])
+    single = jax.sharding.make_single_device_sharding(h100s()[0])
 
     def spec(leaf):
         given = leaf.sharding if isinstance(leaf, jax.ShapeDtypeStruct) else None

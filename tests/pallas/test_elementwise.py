@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jmoe import activations
 from jmoe.pallas import elementwise, intrinsics
 from jmoe.pallas.gradient_epilogue import with_gradient
 from jmoe.pallas.launch import Target, launch
@@ -56,6 +57,11 @@ def test_values_and_derivatives(interpret):
 def test_what_is_accepted_compiles():
     assert not any(elementwise.obstacle(with_gradient(function), 2) for function in FUNCTIONS)
     lower_for_h100(lambda x: in_a_kernel(x, interpret=False), X).compile()
+
+
+@pytest.mark.parametrize("name", activations.NAMES)
+def test_every_named_activation_trains_in_the_kernels(name):
+    assert not elementwise.obstacle(with_gradient(activations.resolve(name, True).function), 3)
 
 
 @pytest.mark.parametrize(

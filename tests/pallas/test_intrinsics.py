@@ -1,6 +1,7 @@
 """Each intrinsic and its interpreter twin give the same bits: those that NumPy says they should."""
 
 import functools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -200,14 +201,17 @@ def test_rows_are_gathered_multiplied_and_transposed(interpret):
     assert not np.asarray(result)[rows < 0].any()
 
 
-@pytest.mark.parametrize(("stride", "message"), [(0, "data race"), (200, "outside its array")])
+@pytest.mark.parametrize(
+    ("stride", "message"),
+    [(0, "data race|RACE DETECTED"), (200, "outside its array")],  # JAX 0.12 raises on a race.
+)
 def test_the_interpreter_reports_a_faulty_kernel(stride, message):
     """In a process of its own, since a failure leaves JAX's interpreter unusable."""
     code = f"from tests.pallas.test_intrinsics import faulty_kernel; faulty_kernel({stride})"
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, timeout=300)
     assert done.returncode
-    assert message in done.stderr.decode()
+    assert re.search(message, done.stderr.decode())
 
 
 def faulty_kernel(stride):
