@@ -64,6 +64,11 @@ def test_every_named_activation_trains_in_the_kernels(name):
     assert not elementwise.obstacle(with_gradient(activations.resolve(name, True).function), 3)
 
 
+@pytest.mark.parametrize("function", [jnp.sinc, jax.scipy.special.ndtr])
+def test_a_function_that_jax_spells_as_a_polynomial_is_an_activation(function):
+    assert_close(activations.resolve(function, False).function(X), function(X), 0)
+
+
 @pytest.mark.parametrize(
     ("function", "named"),
     [(jnp.floor, "`floor`"), (lambda x: x**x, "`pow`"), (lambda x: x.astype(int) * 1.0, "int32")],
