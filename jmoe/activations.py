@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
+from jmoe.checks import coerce
+
 
 @dataclasses.dataclass(frozen=True)
 class SwiGLU:
@@ -22,8 +24,11 @@ class SwiGLU:
     limit: float | None = None
 
     def __post_init__(self) -> None:
-        if self.limit is not None and not self.limit > 0:
-            raise ValueError(f"SwiGLU's limit must be positive or None, got {self.limit}.")
+        coerce(self, float, "alpha", "beta")
+        if self.limit is not None:
+            coerce(self, float, "limit")
+            if not self.limit > 0:
+                raise ValueError(f"SwiGLU's limit must be positive or None, got {self.limit}.")
 
     def __call__(self, gate: Array, up: Array) -> Array:
         if self.limit is not None:
@@ -83,8 +88,7 @@ def resolve(spec: ActivationSpec, gated: bool) -> Activation:
         unary = _UNARY[function]
         return Activation(function, gated, (lambda g, u: unary(g) * u) if gated else unary, spec)
     if isinstance(function, SwiGLU):
-        limit = None if function.limit is None else float(function.limit)
-        name = f"swiglu({float(function.alpha)},{float(function.beta)},{limit})"
+        name = f"swiglu({function.alpha},{function.beta},{function.limit})"
         return Activation(name, gated, function, spec)
     jaxpr = _trace(function, gated)
     return Activation(f"user:{_digest(jaxpr)}", gated, functools.partial(_apply, function), spec)

@@ -17,6 +17,12 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def coerce(instance: object, kind: type, *names: str) -> None:
+    """Makes a frozen dataclass's options Python's own numbers, which hash and go into JSON."""
+    for name in names:
+        object.__setattr__(instance, name, kind(getattr(instance, name)))
+
+
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}.")

@@ -8,7 +8,15 @@ from jax import Array
 
 from jmoe import activations
 from jmoe.activations import ActivationSpec
-from jmoe.checks import LAYOUTS, check_array, check_choice, check_dtype, check_same_dtype, static
+from jmoe.checks import (
+    LAYOUTS,
+    check_array,
+    check_choice,
+    check_dtype,
+    check_same_dtype,
+    coerce,
+    static,
+)
 from jmoe.quant.format import Scheme
 from jmoe.quant.fp8 import blocks_are_ambiguous
 from jmoe.quant.weight import QuantizedWeight, quantize_sections
@@ -54,6 +62,7 @@ class Experts:
         check_choice("gate", self.gate, GATES)
         check_choice("layout", self.layout, LAYOUTS)
         activations.check_spec(self.activation, self.gate is not None)
+        coerce(self, bool, "weight_on_input")
         if isinstance(self.w1, list):
             object.__setattr__(self, "w1", tuple(self.w1))
         if isinstance(self.w1, tuple) and (len(self.w1) != 2 or self.gate != "first"):

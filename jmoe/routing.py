@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from jmoe.checks import check_array, check_choice, check_count, static
+from jmoe.checks import check_array, check_choice, check_count, coerce, static
 from jmoe.scores import SCORES
 
 MAX_EXPERTS = 4096
@@ -52,6 +52,9 @@ class Router:
         check_choice("score", self.score, SCORES)
         if not isinstance(self.scale, numbers.Real):
             raise TypeError(f"scale must be a Python number, got {self.scale!r}.")
+        coerce(self, int, "top_k", "groups", "top_groups")
+        coerce(self, float, "scale")
+        coerce(self, bool, "renormalize")
         if self.top_k > MAX_TOP_K:
             raise ValueError(f"top_k can be at most {MAX_TOP_K}, got {self.top_k}.")
         if self.top_groups > self.groups:

@@ -12,7 +12,7 @@ def forward(operands: RouteOperands) -> Routing:
     router = operands.router
     logits = operands.logits.astype(jnp.float32)
     ids = _select(logits, router)
-    weights = _weights(logits, ids, router) * float(router.scale)
+    weights = _weights(logits, ids, router) * router.scale
     if operands.mask is None:
         return Routing(weights, ids)
     live = operands.mask[:, None]
@@ -26,7 +26,7 @@ def backward(operands: RouteOperands, routing: Routing, d_weights: Array) -> Arr
     chosen = jnp.take_along_axis(logits, ids, axis=1)
 
     if router.score == "none":
-        d_chosen = d_weights * float(router.scale)
+        d_chosen = d_weights * router.scale
     else:
         if router.renormalize:
             d_weights -= ordered_sum(_weights(logits, ids, router) * d_weights)
