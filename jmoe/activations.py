@@ -87,7 +87,7 @@ def resolve(spec: ActivationSpec, gated: bool) -> Activation:
     if isinstance(function, str):
         unary = _UNARY[function]
         return Activation(function, gated, (lambda g, u: unary(g) * u) if gated else unary, spec)
-    if isinstance(function, SwiGLU):
+    if type(function) is SwiGLU:  # A subclass may compute anything.
         name = f"swiglu({function.alpha},{function.beta},{function.limit})"
         return Activation(name, gated, function, spec)
     jaxpr = _trace(function, gated)

@@ -289,7 +289,7 @@ def _activate(activation: str | Callable[..., Array], gate: Array, *up: Array) -
         activation = SwiGLU(alpha=1.702, beta=1.0, limit=7.0)
     if isinstance(activation, str):
         return math.prod(up, start=_ACTIVATIONS[activation](gate))
-    if not isinstance(activation, SwiGLU):
+    if type(activation) is not SwiGLU:
         return activation(gate, *up)
     [linear] = up
     if activation.limit is not None:

@@ -1,13 +1,17 @@
 """The static options of the public types, in forms that a user may give them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jmoe
-from tests.layers import assert_trained, call, make_case, train
+from tests import layers
+from tests.layers import assert_close, assert_trained, make_case, oracle, train
 
 SMALL = {"model": 24, "hidden": 8, "dtype": "float32"}
+call = functools.partial(layers.call, backend="xla")
 
 
 def test_a_table_tuned_with_numpys_scalars_is_saved_and_serves_pythons(tmp_path):
@@ -27,3 +31,14 @@ def test_swiglu_takes_scalar_arrays_and_stays_float32_under_x64():
     with jax.enable_x64():
         results = train(case, "xla")
     assert_trained(results, case)
+
+
+class Doubled(jmoe.SwiGLU):
+    def __call__(self, gate, up):
+        return 2 * super().__call__(gate, up)
+
+
+def test_a_subclass_of_swiglu_is_not_taken_for_swiglu():
+    plain, doubled = (make_case(activation=kind(), **SMALL) for kind in (jmoe.SwiGLU, Doubled))
+    assert_close([call(doubled), oracle(doubled)], [2 * oracle(plain)] * 2, 1e-5)
+    assert jmoe.explain(call, plain)[0].problem != jmoe.explain(call, doubled)[0].problem
