@@ -46,10 +46,7 @@ class Layer:
 
     def logits(self, x: Array) -> Array:
         """[..., E], left in float32: rounding them would change the choice at near-ties."""
-        check_array("x", x, "floating")
-        width = self.router_weight.shape[-1]
-        if x.shape[-1:] != (width,):
-            raise ValueError(f"x must have shape [..., {width}] for this layer, got {x.shape}.")
+        self._check(x)
         logits = _project(x, self.router_weight)
         return logits if self.router_bias is None else logits + self.router_bias
 
@@ -58,6 +55,7 @@ class Layer:
 
         `options` are those of `fused_moe`, or on a mesh those of `sharded_experts`.
         """
+        self._check(x)
         if mask is not None:
             check_array("mask", mask, "boolean", x.shape[:-1])
             x = jnp.where(mask[..., None], x, 0)  # Or its NaN would reach the router's gradient.
@@ -73,6 +71,19 @@ class Layer:
         ids = ids if mask is None else jnp.where(mask[..., None], ids, -1)
         common = {key: options[key] for key in ("backend", "batch_invariant") if key in options}
         return y + fused_experts(x, Routing(weights, ids), self.shared, **common)
+
+    def _check(self, x: Array) -> None:
+        check_array("x", x, "floating")
+        check_array("router_weight", self.router_weight, "floating")
+        shape = self.router_weight.shape
+        if len(shape) != 2 or x.shape[-1:] != shape[1:]:
+            raise ValueError(
+                f"x must have shape [..., D] and router_weight [E, D], got {x.shape} and {shape}."
+            )
+        if self.router_bias is not None:
+            check_array("router_bias", self.router_bias, "floating", shape[:1])
+        if self.shared is None and self.shared_gate is not None:
+            raise ValueError("shared_gate came without shared. Pass both, or leave the gate out.")
 
 
 def shared_routing(x: Array, shared: Experts, gate: Array | None) -> Routing:

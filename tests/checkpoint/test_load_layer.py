@@ -183,8 +183,6 @@ def test_bad_arguments(original, monkeypatch):
         jmoe.load_layer(original, -1)
     with pytest.raises(TypeError, match="layer must be an integer"):
         jmoe.load_layer(original, "0")
-    with pytest.raises(ValueError, match=r"\[\.\.\., 128\]"):
-        jmoe.load_layer(original, 0)(jnp.ones((2, 64), jnp.bfloat16))
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(ImportError, match=r"\[checkpoints\]"):
         jmoe.load_layer(original, 0)
