@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 
 from jmoe.api import fused_experts, fused_moe, route
@@ -47,8 +47,7 @@ class Layer:
     def logits(self, x: Array) -> Array:
         """[..., E], left in float32: rounding them would change the choice at near-ties."""
         self._check(x)
-        logits = _project(x, self.router_weight)
-        return logits if self.router_bias is None else logits + self.router_bias
+        return self._logits(x, batch_invariant=False)
 
     def __call__(self, x: Array, *, mask: Array | None = None, **options: Any) -> Array:
         """A token whose `mask` is False gives zeros.
@@ -59,18 +58,25 @@ class Layer:
         if mask is not None:
             check_array("mask", mask, "boolean", x.shape[:-1])
             x = jnp.where(mask[..., None], x, 0)  # Or its NaN would reach the router's gradient.
+        backend, invariant = options.get("backend"), options.get("batch_invariant", False)
+        logits = self._logits(x, invariant)
         if self.mesh is None:
-            y = fused_moe(x, self.logits(x), self.experts, self.router, mask=mask, **options)
+            y = fused_moe(x, logits, self.experts, self.router, mask=mask, **options)
         else:
-            routing = route(self.logits(x), self.router, mask=mask, backend=options.get("backend"))
+            routing = route(logits, self.router, mask=mask, backend=backend)
             axes: dict[str, Any] = {"expert_axis": self.expert_axis, "model_axis": self.model_axis}
             y = sharded_experts(x, routing, self.experts, mesh=self.mesh, **axes, **options)
         if self.shared is None:
             return y
-        weights, ids = shared_routing(x, self.shared, self.shared_gate)
+        weights, ids = shared_routing(x, self.shared, self.shared_gate, invariant)
         ids = ids if mask is None else jnp.where(mask[..., None], ids, -1)
-        common = {key: options[key] for key in ("backend", "batch_invariant") if key in options}
-        return y + fused_experts(x, Routing(weights, ids), self.shared, **common)
+        return y + fused_experts(
+            x, Routing(weights, ids), self.shared, backend=backend, batch_invariant=invariant
+        )
+
+    def _logits(self, x: Array, batch_invariant: bool) -> Array:
+        logits = _project(x, self.router_weight, batch_invariant)
+        return logits if self.router_bias is None else logits + self.router_bias
 
     def _check(self, x: Array) -> None:
         check_array("x", x, "floating")
@@ -86,18 +92,28 @@ class Layer:
             raise ValueError("shared_gate came without shared. Pass both, or leave the gate out.")
 
 
-def shared_routing(x: Array, shared: Experts, gate: Array | None) -> Routing:
+def shared_routing(
+    x: Array, shared: Experts, gate: Array | None, batch_invariant: bool = False
+) -> Routing:
     """Sends every token to every shared expert."""
     count = shared.w2.shape[0]
     ids = jnp.broadcast_to(jnp.arange(count), (*x.shape[:-1], count))
     if gate is None:
         return Routing(jnp.ones(ids.shape, jnp.float32), ids)
     check_array("shared_gate", gate, "floating", (count, x.shape[-1]))
-    return Routing(jax.nn.sigmoid(_project(x, gate)), ids)
+    return Routing(jax.nn.sigmoid(_project(x, gate, batch_invariant)), ids)
 
 
-def _project(x: Array, weight: Array) -> Array:
-    return jnp.matmul(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
+def _project(x: Array, weight: Array, batch_invariant: bool) -> Array:
+    if not batch_invariant:
+        return jnp.matmul(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
+
+    # XLA sums a matmul in an order that follows its shape. Tiling would gather sharded tokens.
+    def add(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + column[0][..., None] * column[1], None
+
+    xs, ws = (jnp.moveaxis(array.astype(jnp.float32), -1, 0) for array in (x, weight))
+    return lax.scan(add, jnp.zeros_like(xs[0][..., None] * ws[0]), (xs, ws), unroll=32)[0]
 
 
 def check_layer_number(layer: Any) -> None:

@@ -2,11 +2,14 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import jmoe
-from tests.layers import make_case, normal
+from tests.layers import assert_close, assert_same_bits, make_case, normal
+from tests.parallel.meshes import collectives, compiled, mesh_of
 
 T, D, E = 6, 200, 6
 CASE = make_case(T, model=D, hidden=8, count=E, dtype="float32")
@@ -28,3 +31,44 @@ LAYER = jmoe.Layer(router_weight=ROUTER_WEIGHT, router=CASE.router, experts=CASE
 def test_parts_that_do_not_fit_are_named(changes, x, message):
     with pytest.raises((ValueError, TypeError), match=message):
         dataclasses.replace(LAYER, **changes)(x, mask=np.ones(T, bool))
+
+
+@jax.jit
+def invariant(layer, x):
+    return layer(x, batch_invariant=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("float32", 1e-5), pytest.param("bfloat16", 1e-2, marks=pytest.mark.gpu)],
+)
+def test_batch_invariance_covers_the_router_and_the_shared_gate(dtype, tolerance):
+    case = make_case(300, model=1024, hidden=64, count=32, dtype=dtype)
+    rows = normal(np.random.default_rng(1), (33, 1024), dtype, 1 / 32)
+    layer = jmoe.Layer(
+        router_weight=rows[1:],
+        router=case.router,
+        experts=case.experts,
+        shared=jax.tree.map(lambda w: w[:1], case.experts),
+        shared_gate=rows[:1],
+    )
+    y = invariant(layer, case.x)
+    assert_close(y, jax.jit(jmoe.Layer.__call__)(layer, case.x), tolerance)
+    for tokens in 1, 7:
+        assert_same_bits(invariant(layer, case.x[-tokens:]), y[-tokens:])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_batch_invariant_layer_trains_and_gathers_no_tokens(kind):
+    def gradients(layer, x, batch_invariant=True):
+        return jax.grad(
+            lambda *a: (a[0](a[1], batch_invariant=batch_invariant) ** 2).sum(), (0, 1)
+        )(layer, x)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        x = jax.device_put(CASE.x, jax.NamedSharding(mesh_of(kind, data=2), jax.P("data")))
+        step = compiled(gradients, LAYER, x)
+        assert {name for name, _ in collectives(step)} == {"all-reduce"}
+        assert_close(
+            step(LAYER, x), jax.jit(gradients, static_argnums=2)(LAYER, CASE.x, False), 2e-5
+        )
