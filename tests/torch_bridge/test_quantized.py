@@ -133,6 +133,12 @@ def test_a_config_that_does_not_fit_is_named(variant, change, error, message):
         fused_experts(x, w1, w2, *routing, quant_config=Config(**vars(config) | change))
 
 
+@pytest.mark.parametrize("flag", ["use_nvfp4_w4a16", "use_mxfp4_w4a16", "use_fp8_w8a16"])
+def test_a_flag_with_plain_weights_is_not_ignored(flag):
+    with pytest.raises(ValueError, match=f"has no w1_scale|{flag} is set"):
+        fused_experts(*CPU.routed(5), quant_config=Config(**{flag: True}))
+
+
 def test_weights_and_config_must_go_together():
     x, w1, w2, *routing = CPU.routed(5)
     with pytest.raises(TypeError, match="need a quant_config"):

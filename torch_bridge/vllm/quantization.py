@@ -25,8 +25,9 @@ _TENSORS = (
 # A config is quantised if any of these is set.
 FIELDS = (
     *("quant_dtype", "weight_quant_dtype", "ocp_mx_scheme", "block_shape"),
-    *("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"),
     *("per_act_token_quant", "per_out_ch_quant", *_TENSORS[0], *_TENSORS[1]),
+    *(flag for flag, _ in _KINDS.values()),
+    *_REFUSED,
 )
 _SUPPORTED = "fp8 w8a8, and int8, int4, mxfp4 and nvfp4 weights with 16-bit activations"
 
