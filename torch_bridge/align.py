@@ -13,7 +13,8 @@ from jmoe.pallas.align import Aligned, align, most_blocks
 from jmoe.pallas.backend import PallasBackend
 from jmoe.pallas.plan import sort_by_expert
 from jmoe.routing import check_expert_count
-from jmoe.xla.tiles import clip_to_int32, sort_by_group
+from jmoe.xla.ids import local_ids
+from jmoe.xla.tiles import sort_by_group
 
 
 def check(call: SimpleNamespace) -> None:
@@ -39,17 +40,9 @@ def align_blocks(call: SimpleNamespace, backend: str) -> Aligned:
 
 def _in_xla(call: SimpleNamespace, id_map: Array | None, labels: Array | None) -> Aligned:
     experts, block, pairs = call.experts, call.block, jnp.arange(call.ids.size, dtype=jnp.int32)
-
-    def checked(ids: Array) -> Array:
-        ids = clip_to_int32(ids, -1, experts)
-        return jnp.where(ids < 0, experts, ids)
-
     tokens = len(call.ids) if call.live_tokens is None else call.live_tokens[0]
     live_pairs = tokens * call.ids.shape[1]
-    ids = checked(call.ids.reshape(-1))
-    if id_map is not None:
-        ids = checked(id_map).at[ids].get(mode="fill", fill_value=experts)
-    ids = jnp.where(pairs < live_pairs, ids, experts)
+    ids = local_ids(call.ids, experts, id_map, call.live_tokens).ravel()
     order, ends = sort_by_group(ids, experts)
     sizes = jnp.diff(ends, prepend=0)
     own_blocks = (sizes + block - 1) // block

@@ -19,8 +19,7 @@ from jmoe.quant.weight import shared_input_scale
 from jmoe.routing import Routing
 from jmoe.transforms.passes import Options
 from jmoe.transforms.trees import flatten_tokens
-from jmoe.xla.layer import local_ids
-from jmoe.xla.tiles import clip_to_int32
+from jmoe.xla.ids import clip_to_int32, local_ids
 
 
 def layer(options: Options, layout: Layout, how: str, operands: LayerOperands) -> Array:
@@ -62,7 +61,7 @@ def _tokens(operands: LayerOperands, count: int) -> Tokens:
     assert isinstance(routing, Routing)
     if adapter_ids is not None:
         adapter_ids = clip_to_int32(adapter_ids, -1, adapter_count(operands.lora))
-    ids = local_ids(operands, routing, count)
+    ids = local_ids(routing.ids, count, operands.expert_map, operands.live_tokens)
     return Tokens(operands.x, routing.weights.astype(jnp.float32), ids, adapter_ids)
 
 

@@ -13,7 +13,8 @@ from jax import Array
 
 from jmoe.operands import Gradients, LayerOperands
 from jmoe.problem import Problem
-from jmoe.xla.tiles import Schedule, Tile, clip_to_int32, map_tiles, product, sort_by_group
+from jmoe.xla.ids import clip_to_int32
+from jmoe.xla.tiles import Schedule, Tile, map_tiles, product, sort_by_group
 
 Rows = Callable[[Tile], Array]
 UP, DOWN = ("a1", "b1"), ("a2", "b2")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jmoe.experts import Weight, w1_arrays
 from jmoe.operands import Gradients, LayerOperands, RouteOperands, Saved
@@ -18,14 +18,8 @@ from jmoe.problem import Problem
 from jmoe.routing import Routing
 from jmoe.xla import route
 from jmoe.xla.adapters import DOWN, UP, Adapters
-from jmoe.xla.tiles import (
-    Schedule,
-    Tile,
-    clip_to_int32,
-    map_tiles,
-    sort_by_group,
-    weight_gradient,
-)
+from jmoe.xla.ids import local_ids
+from jmoe.xla.tiles import Schedule, Tile, map_tiles, sort_by_group, weight_gradient
 from jmoe.xla.weights import as_multiplied, project, project_back
 
 
@@ -40,7 +34,7 @@ def forward(
     x, experts, routing = operands.x, operands.experts, operands.routing
     if isinstance(routing, RouteOperands):
         routing = route.forward(routing)
-    ids = local_ids(operands, routing, problem.experts)
+    ids = local_ids(routing.ids, problem.experts, operands.expert_map, operands.live_tokens)
     plan = sort_by_group(ids.ravel(), problem.experts)
     if problem.adapters:
         adapters = Adapters(operands, ids, problem, schedules.adapters)
@@ -76,7 +70,7 @@ def backward(
     wanted: frozenset[str],
 ) -> Gradients:
     routing, plan = saved.routing
-    ids = local_ids(operands, routing, problem.experts)
+    ids = local_ids(routing.ids, problem.experts, operands.expert_map, operands.live_tokens)
     row_names: list[str] = [name for name in ("x", "weights") if name in wanted]
     if "logits" in wanted:
         row_names.append("weights")
@@ -208,23 +202,6 @@ class _TileGradients:
 
     def _operand(self, rows: Array) -> Array:
         return self.tile.select(rows).astype(self.rows.dtype)
-
-
-def local_ids(operands: LayerOperands, routing: Routing, count: int) -> Array:
-    """Each row's index among the `count` experts that are here, or `count` to drop it."""
-
-    def checked(ids: Array, count: int) -> Array:
-        ids = clip_to_int32(ids, -1, count)
-        return jnp.where(ids < 0, count, ids)
-
-    if operands.expert_map is None:
-        ids = checked(routing.ids, count)
-    else:
-        table = jnp.pad(checked(operands.expert_map, count), (0, 1), constant_values=count)
-        ids = table[checked(routing.ids, len(operands.expert_map))]
-    if operands.live_tokens is None:
-        return ids
-    return jnp.where(lax.iota(jnp.int32, len(ids))[:, None] < operands.live_tokens, ids, count)
 
 
 def _factors(tile: Tile, routing: Routing, problem: Problem) -> tuple[Array | int, Array | int]:

@@ -5,15 +5,8 @@ from jax import Array, lax
 
 from jmoe.operands import Gradients, MaskedOperands
 from jmoe.quant import fp8
-from jmoe.xla.tiles import (
-    Plan,
-    Schedule,
-    Tile,
-    clip_to_int32,
-    map_tiles,
-    sort_by_group,
-    weight_gradient,
-)
+from jmoe.xla.ids import clip_to_int32
+from jmoe.xla.tiles import Plan, Schedule, Tile, map_tiles, sort_by_group, weight_gradient
 from jmoe.xla.weights import as_multiplied, project, project_back
 
 

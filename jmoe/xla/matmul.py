@@ -5,7 +5,8 @@ from jax import Array, lax
 
 from jmoe.experts import other_layout
 from jmoe.operands import Gradients, MatmulOperands
-from jmoe.xla.tiles import Plan, Schedule, Tile, clip_to_int32, map_tiles, product, weight_gradient
+from jmoe.xla.ids import clip_to_int32
+from jmoe.xla.tiles import Plan, Schedule, Tile, map_tiles, product, weight_gradient
 
 
 def forward(operands: MatmulOperands, schedule: Schedule) -> Array:

@@ -54,14 +54,6 @@ class Schedule(NamedTuple):
     stop_early: bool
 
 
-def clip_to_int32(values: Array, low: int, high: int) -> Array:
-    """Clips integers of any dtype, so that none wraps into the range."""
-    if values.dtype.itemsize < 4:
-        values = values.astype(jnp.int32)
-    lowest = max(low, jnp.iinfo(values.dtype).min)
-    return jnp.clip(values, lowest, high).astype(jnp.int32)
-
-
 def sort_by_group(groups: Array, count: int) -> Plan:
     """`groups` [rows] holds `count` for a row that belongs to none."""
     rows = lax.iota(jnp.int32, groups.size)
