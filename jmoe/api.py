@@ -2,16 +2,13 @@
 
 from jax import Array
 
-from jmoe import transforms
 from jmoe.arguments import layer_operands, masked_operands, matmul_operands, route_operands
 from jmoe.backends import Tactic
-from jmoe.experts import (
-    Experts,
-    Weight,
-)
+from jmoe.experts import Experts, Weight
 from jmoe.lora import LoRA
 from jmoe.operands import RouteOperands
 from jmoe.routing import Router, Routing
+from jmoe.transforms import Options, call
 
 
 def route(
@@ -22,7 +19,8 @@ def route(
     Ids are distinct and best first, and ties go to the lowest id. A token whose `mask` [...] is
     False gets ids of -1 and weights of 0.
     """
-    return transforms.route(route_operands(logits, router, mask), backend=backend)
+    operands = route_operands(logits, router, mask)
+    return call(Options.capture(backend), operands)
 
 
 def fused_experts(
@@ -53,9 +51,7 @@ def fused_experts(
         batch_invariant: Whether a token's bits must not depend on the rest of the batch.
     """
     operands = layer_operands(x, routing, experts, expert_map, lora, adapter_ids)
-    return transforms.layer(
-        operands, backend=backend, tactic=tactic, batch_invariant=batch_invariant
-    )
+    return call(Options.capture(backend, tactic, batch_invariant), operands)
 
 
 def fused_moe(
@@ -76,9 +72,7 @@ def fused_moe(
     operands = layer_operands(
         x, RouteOperands(logits, router, mask), experts, expert_map, lora, adapter_ids
     )
-    return transforms.layer(
-        operands, backend=backend, tactic=tactic, batch_invariant=batch_invariant
-    )
+    return call(Options.capture(backend, tactic, batch_invariant), operands)
 
 
 def grouped_matmul(
@@ -96,7 +90,7 @@ def grouped_matmul(
     past the last group come back as zeros.
     """
     operands = matmul_operands(lhs, rhs, group_sizes, layout)
-    return transforms.matmul(operands, backend=backend, tactic=tactic)
+    return call(Options.capture(backend, tactic), operands)
 
 
 def masked_matmul(
@@ -122,4 +116,4 @@ def masked_matmul(
             else bfloat16, and `lhs` gets no gradient.
     """
     operands = masked_operands(lhs, rhs, counts, lhs_scales, layout)
-    return transforms.matmul(operands, backend=backend, tactic=tactic)
+    return call(Options.capture(backend, tactic), operands)

@@ -18,36 +18,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
-from jmoe.backends import Tactic
-from jmoe.operands import LayerOperands, MaskedOperands, MatmulOperands, RouteOperands
-from jmoe.routing import Routing
 from jmoe.transforms import batching, empty, gradient, sharding
 from jmoe.transforms.passes import Options
 from jmoe.transforms.trees import AnyOperands
 
-__all__ = ["call", "layer", "matmul", "route", "saturated"]
-
-
-def route(operands: RouteOperands, *, backend: str | None) -> Routing:
-    return call(Options.capture(backend), operands)
-
-
-def layer(
-    operands: LayerOperands, *, backend: str | None, tactic: Tactic | None, batch_invariant: bool
-) -> Array:
-    return call(Options.capture(backend, tactic, batch_invariant), operands)
-
-
-def matmul(
-    operands: MatmulOperands | MaskedOperands, *, backend: str | None, tactic: Tactic | None
-) -> Array:
-    return call(Options.capture(backend, tactic), operands)
+__all__ = ["Options", "call", "saturated"]
 
 
 def call(options: Options, operands: AnyOperands) -> Any:
-    """Any of the calls above, with options that were captured earlier."""
+    """The routing, the layer or the matmul that the type of `operands` stands for."""
     sharding.check_concrete(operands)
     return _transformed(options, jax.tree.map(saturated, operands))
 

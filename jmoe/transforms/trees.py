@@ -21,15 +21,15 @@ DIFFERENTIABLE = frozenset(
 SAVED = "saved"
 
 
-def map_named(function: Callable[..., Any], tree: Any, *rest: Any, **options: Any) -> Any:
+def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
     """`jax.tree.map`, with each leaf's name as the first argument."""
 
-    def visit(path: tuple, *leaves: Any) -> Any:
+    def visit(path: tuple, leaf: Any) -> Any:
         keys = [getattr(key, "name", getattr(key, "key", None)) for key in path]
         names = ["result", *filter(None, keys)]
-        return function(SAVED if SAVED in names else names[-1], *leaves)
+        return function(SAVED if SAVED in names else names[-1], leaf)
 
-    return jax.tree.map_with_path(visit, tree, *rest, **options)
+    return jax.tree.map_with_path(visit, tree)
 
 
 def named_leaves(tree: Any) -> list[tuple[str, Any]]:

@@ -85,7 +85,7 @@ def test_tokens_past_the_live_count_are_left_out():
             case.x, RouteOperands(case.logits, case.router), case.experts
         )
         operands = operands._replace(live_tokens=np.int32([11]))
-        return transforms.layer(operands, backend="xla", tactic=None, batch_invariant=False)
+        return transforms.call(transforms.Options.capture("xla"), operands)
 
     results = jax.device_get(jax.jit(functools.partial(pull_back, first_eleven))(case))
     results |= {name: results[name][:11] for name in ("y", "x", "logits")}
