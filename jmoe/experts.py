@@ -83,13 +83,18 @@ class Experts:
         if isinstance(self.w1, tuple):
             w1: Any = tuple(map(convert, self.w1))
         else:
-            w1 = convert(self.w1, _has_halves(self))
+            w1 = convert(self.w1, has_halves(self))
         return dataclasses.replace(self, w1=w1, w2=convert(self.w2))
 
 
 def w1_arrays(experts: Experts) -> tuple[Any, ...]:
     """The one or two weights of the first projection, plain or quantised."""
     return experts.w1 if isinstance(experts.w1, tuple) else (experts.w1,)
+
+
+def has_halves(experts: Experts) -> bool:
+    """Whether w1 is one weight, with the gate in one half of its outputs."""
+    return experts.gate in ("first", "last") and not isinstance(experts.w1, tuple)
 
 
 def scheme_of(weight: Weight) -> Scheme | None:
@@ -122,7 +127,7 @@ def layout_hint(layout: str) -> str:
 
 def check_weight(name: str, weight: Weight, x_name: str, x: Array | jax.ShapeDtypeStruct) -> None:
     if isinstance(weight, QuantizedWeight):
-        check_quantized(name, weight)
+        _check_quantized(name, weight)
         check_dtype(x_name, x)
         return
     check_array(name, weight, "floating")
@@ -133,7 +138,7 @@ def check_weight(name: str, weight: Weight, x_name: str, x: Array | jax.ShapeDty
     check_same_dtype(x_name, x, name, weight)
 
 
-def check_quantized(name: str, weight: QuantizedWeight) -> None:
+def _check_quantized(name: str, weight: QuantizedWeight) -> None:
     try:
         scheme_of(weight)
     except (TypeError, ValueError) as error:
@@ -162,10 +167,6 @@ def check_experts(experts: Experts, x: Array) -> None:
         check_array("bias2", experts.bias2, "floating", (count, model))
 
 
-def _has_halves(experts: Experts) -> bool:
-    return experts.gate in ("first", "last") and not isinstance(experts.w1, tuple)
-
-
 def _check_schemes(experts: Experts) -> None:
     w1 = w1_arrays(experts)
     gate, up = scheme_of(w1[0]), scheme_of(w1[-1])
@@ -175,7 +176,7 @@ def _check_schemes(experts: Experts) -> None:
             f"{up or 'a plain array'}."
         )
     for name, scheme, halved in [
-        ("w1", gate, _has_halves(experts)),
+        ("w1", gate, has_halves(experts)),
         ("w2", scheme_of(experts.w2), False),
     ]:
         if scheme and scheme.halves and not halved:
@@ -183,7 +184,7 @@ def _check_schemes(experts: Experts) -> None:
                 f"{name} has scales for two halves of its outputs, but only a single w1 with "
                 'gate="first" or "last" has halves. Give it the scales of one matrix.'
             )
-    if _has_halves(experts) and gate and gate.format == "fp8_block":
+    if has_halves(experts) and gate and gate.format == "fp8_block":
         outputs = w1[0].shape[1]
         if w1[0].halves is None and blocks_are_ambiguous(outputs):
             raise ValueError(

@@ -12,10 +12,10 @@ from jmoe import transforms
 from jmoe.arguments import layer_operands
 from jmoe.backends import Tactic
 from jmoe.checks import check_choice
-from jmoe.experts import Experts
+from jmoe.experts import Experts, has_halves
 from jmoe.lora import LoRA
 from jmoe.operands import LayerOperands
-from jmoe.parallel import shard, width
+from jmoe.parallel import shard
 from jmoe.parallel.axes import AnyMesh, AxisNames, spec
 from jmoe.parallel.layout import Layout
 from jmoe.routing import Routing
@@ -69,7 +69,7 @@ def sharded_experts(
     _check_context(options)
     layout = Layout.of(operands, mesh, expert_axis, token_axes, model_axis)
     exchange = _exchange(exchange, layout, x.size, options.batch_invariant)
-    if layout.model and width.moves_w1(experts) and options.device.platform != "cpu":
+    if layout.model and has_halves(experts) and options.device.platform != "cpu":
         warnings.warn(
             f'With model_axis, a single w1 with gate="{experts.gate}" moves between devices on '
             "every call. Pass it as a (gate, up) pair, which stays in place.",

@@ -13,18 +13,11 @@ from jmoe.parallel.axes import Axes
 from jmoe.parallel.weights import whole_matrix_scales
 from jmoe.quant.weight import QuantizedWeight
 
-_HALVED = ("first", "last")
-
-
-def moves_w1(experts: Experts) -> bool:
-    """Whether a plain slice of w1 holds other outputs than the slice of w2 beside it takes."""
-    return experts.gate in _HALVED and not isinstance(experts.w1, tuple)
-
 
 def part_of(experts: Experts, lora: LoRA | None, axes: Axes) -> tuple[Experts, LoRA | None]:
     """Turns plain slices of the arrays into experts of width F / M, whose outputs add up."""
     changes: dict[str, Any] = {}
-    if experts.gate in _HALVED:
+    if experts.gate in ("first", "last"):
         gate_first = slice(None, None, 1 if experts.gate == "first" else -1)
         if not isinstance(experts.w1, tuple):
             w1 = _weight_halves(experts.w1, experts.layout, axes)

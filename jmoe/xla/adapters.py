@@ -15,6 +15,7 @@ from jmoe.operands import Gradients, LayerOperands
 from jmoe.problem import Problem
 from jmoe.xla.ids import clip_to_int32
 from jmoe.xla.tiles import Schedule, Tile, map_tiles, product, sort_by_group
+from jmoe.xla.weights import gate_and_up
 
 Rows = Callable[[Tile], Array]
 UP, DOWN = ("a1", "b1"), ("a2", "b2")
@@ -79,19 +80,12 @@ class Adapters:
         shrunk = [multiply(rows, part) for part in jax.tree.leaves(a)]
         if len(shrunk) == 1 and not isinstance(b, tuple):
             return multiply(shrunk[0], b)
-        b_gate, b_up = b if isinstance(b, tuple) else _gate_and_up(b, self.gate)
+        b_gate, b_up = b if isinstance(b, tuple) else gate_and_up(b, self.gate, axis=0)
         return _joined(multiply(shrunk[0], b_gate), multiply(shrunk[-1], b_up), self.gate)
 
 
 def _picked(tile: Tile, factors: dict[str, Any]) -> dict[str, Any]:
     return jax.tree.map(lambda array: tile.pick(array).astype(jnp.float32), factors)
-
-
-def _gate_and_up(b: Array, gate: str | None) -> tuple[Array, Array]:
-    if gate == "interleaved":
-        return b[0::2], b[1::2]
-    first, last = jnp.split(b, 2)
-    return (last, first) if gate == "last" else (first, last)
 
 
 def _joined(gate_term: Array, up_term: Array, gate: str | None) -> Array:

@@ -5,7 +5,7 @@ projections at once, and a token's K rows are then summed in order, so no sum de
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ from jmoe.xla import route
 from jmoe.xla.adapters import DOWN, UP, Adapters
 from jmoe.xla.ids import local_ids
 from jmoe.xla.tiles import Schedule, Tile, map_tiles, sort_by_group, weight_gradient
-from jmoe.xla.weights import as_multiplied, project, project_back
+from jmoe.xla.weights import as_multiplied, gate_and_up, project, project_back
 
 
 class Schedules(NamedTuple):
@@ -220,13 +220,8 @@ def _bias(tile: Tile, bias: Array | None) -> Array | int:
 
 def _activate(pre: Array, problem: Problem) -> Array:
     assert problem.activation is not None
-    function: Callable[..., Array] = problem.activation.function
-    if problem.gate is None:
-        return function(pre)
-    if problem.gate == "interleaved":
-        return function(pre[:, 0::2], pre[:, 1::2])
-    first, last = jnp.split(pre, 2, axis=1)
-    return function(last, first) if problem.gate == "last" else function(first, last)
+    operands = gate_and_up(pre, problem.gate, axis=1) if problem.gate else (pre,)
+    return problem.activation.function(*operands)
 
 
 def _sum_choices(rows: Array, live: Array) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jmoe.experts import Weight, other_layout
 from jmoe.quant import fp8
@@ -37,6 +37,14 @@ def as_multiplied(rows: Array, weights: Sequence[Weight]) -> Array:
     static = shared_input_scale(weights)
     group = first.scheme.group
     return fp8.dequantize_rows(*fp8.quantize_rows(rows, group, static), group).astype(rows.dtype)
+
+
+def gate_and_up(array: Array, gate: str | None, axis: int) -> tuple[Array, Array]:
+    """Splits an axis that is in the order of w1's outputs."""
+    if gate == "interleaved":
+        return lax.slice_in_dim(array, 0, None, 2, axis), lax.slice_in_dim(array, 1, None, 2, axis)
+    first, last = jnp.split(array, 2, axis)
+    return (last, first) if gate == "last" else (first, last)
 
 
 def _matrix(tile: Tile, weight: Weight, rows: Array, layout: str) -> tuple[Array, str]:
