@@ -16,9 +16,6 @@ from jmoe.checkpoint.layer import Layer, shared_routing
 from jmoe.cli.network import blaming, first_layers
 from jmoe.routing import Routing
 
-# Bounds on the relative L2 error against float32 results.
-TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}
-
 # From Abraham Lincoln's Gettysburg Address, 1863.
 TEXT = """\
 Four score and seven years ago our fathers brought forth on this continent, a new nation, \

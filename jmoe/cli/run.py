@@ -26,13 +26,15 @@ from jmoe.checkpoint.layer import shared_routing
 from jmoe.checks import DTYPES
 from jmoe.cli import network, recording
 from jmoe.cli.common import add_format, check_format, positive, print_fields
-from jmoe.cli.recording import TOLERANCES, Recording, relative_error
+from jmoe.cli.recording import Recording, relative_error
 from jmoe.experts import Experts, in_out, scheme_of, w1_arrays
 from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import Router
 from jmoe.tuning.api import explain
 
 BUILT_IN = (16, 4, 512, 256)  # E, K, D, F
+# Bounds on the relative L2 error against float32 results.
+TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}
 FP8_TOLERANCE = 6e-2  # fp8 rounds activations too.
 
 

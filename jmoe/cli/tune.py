@@ -6,7 +6,6 @@ Each bucket is saved as it finishes, and one that the file already holds is not 
 
 import argparse
 import dataclasses
-import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,9 @@ from jmoe.checkpoint import read_config
 from jmoe.checkpoint.exports import Quantization
 from jmoe.checks import DTYPES, LAYOUTS
 from jmoe.cli.common import add_format, check_format, positive, whole
+from jmoe.cli.outline import Outline, experts_of, lora_of
 from jmoe.cli.show import print_entries
-from jmoe.experts import GATES, Experts, weight_shape
-from jmoe.lora import LoRA
+from jmoe.experts import GATES, Experts
 from jmoe.routing import Router, Routing
 from jmoe.tuning import buckets, folders
 from jmoe.tuning.api import find_tasks
@@ -34,24 +33,6 @@ from jmoe.tuning.table import Table
 
 FILE_NAME = "jmoe-tactics.json"
 _SIZES = ("experts", "top_k", "model_width", "expert_width")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Layer:
-    """Each field comes from its option, or else from the model's configuration."""
-
-    experts: int
-    top_k: int
-    model_width: int
-    expert_width: int
-    shared_width: int = 0
-    dtype: Any = "bfloat16"
-    activation: str = "silu"
-    gate: str | None = "first"
-    layout: str = "out_in"
-    biases: bool = False
-    weight_on_input: bool = False
-    quantization: Quantization = dataclasses.field(default_factory=Quantization)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -116,8 +97,9 @@ def run(args: argparse.Namespace) -> int:
     return int(done < len(missing))
 
 
-def _layer(args: argparse.Namespace) -> _Layer:
-    names = [field.name for field in dataclasses.fields(_Layer)]
+def _layer(args: argparse.Namespace) -> Outline:
+    """Each field comes from its option, or else from the model's configuration."""
+    names = [field.name for field in dataclasses.fields(Outline)]
     values = {}
     models = [model for model in (args.named, args.model) if model is not None]
     if len(models) > 1:
@@ -132,10 +114,10 @@ def _layer(args: argparse.Namespace) -> _Layer:
         values["gate"] = None
     if args.format:
         values["quantization"] = Quantization()
-    return _Layer(**values)
+    return Outline(**values)
 
 
-def _tasks(layer: _Layer, args: argparse.Namespace) -> list[Task]:
+def _tasks(layer: Outline, args: argparse.Namespace) -> list[Task]:
     """Traces the call that each rank makes, so that the keys are those of a real one."""
     for name, width in ("expert", layer.expert_width), ("shared", layer.shared_width):
         if width % args.tp:
@@ -163,17 +145,17 @@ def _tasks(layer: _Layer, args: argparse.Namespace) -> list[Task]:
     # Where the experts do not divide evenly, some ranks hold one more than others.
     for held in sorted({layer.experts // args.ep, -(-layer.experts // args.ep)}):
         part = dataclasses.replace(layer, experts=held, expert_width=layer.expert_width // args.tp)
-        experts, options = _experts(part), {}
+        experts, options = experts_of(part), {}
         if args.format not in (None, "none"):
             experts = jax.eval_shape(lambda e: e.quantize(args.format, group=args.group), experts)
         if args.ep > 1:
             options["expert_map"] = array(layer.experts, dtype=jnp.int32)
         if args.lora_rank:
-            options["lora"] = _lora(part, args.adapters or 1, args.lora_rank, args.lora_pair)
+            options["lora"] = lora_of(part, args.adapters or 1, args.lora_rank, args.lora_pair)
             options["adapter_ids"] = array(tokens, dtype=jnp.int32)
         tasks += find(total, experts, array(tokens, layer.experts, dtype=jnp.float32), options)
     if layer.shared_width:
-        shared = _Layer(
+        shared = Outline(
             experts=1,
             top_k=1,
             model_width=layer.model_width,
@@ -183,53 +165,8 @@ def _tasks(layer: _Layer, args: argparse.Namespace) -> list[Task]:
             quantization=Quantization() if layer.quantization.spares_shared else layer.quantization,
         )
         routing = Routing(array(tokens, 1, dtype=jnp.float32), array(tokens, 1, dtype=jnp.int32))
-        tasks += find(shared_total, _experts(shared), routing)
+        tasks += find(shared_total, experts_of(shared), routing)
     return tasks
-
-
-def _experts(layer: _Layer) -> Experts:
-    array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=layer.dtype)
-    count, model, hidden = layer.experts, layer.model_width, layer.expert_width
-    outputs, pair = hidden * (2 if layer.gate else 1), layer.gate == "pair"
-    halves = 2 if layer.gate in ("first", "last") else 1
-    w1 = _weight(layer, model, hidden if pair else outputs, halves)
-    return Experts(
-        (w1, w1) if pair else w1,
-        _weight(layer, hidden, model, 1),
-        bias1=array((count, outputs)) if layer.biases else None,
-        bias2=array((count, model)) if layer.biases else None,
-        activation=layer.activation,
-        gate="first" if pair else layer.gate,
-        layout=layer.layout,
-        weight_on_input=layer.weight_on_input,
-    )
-
-
-def _weight(layer: _Layer, inputs: int, outputs: int, sections: int) -> Any:
-    """As `load_layer` gives it."""
-    if not (exports := layer.quantization.exports):
-        shape = weight_shape(layer.experts, inputs, outputs, layer.layout)
-        return jax.ShapeDtypeStruct(shape, layer.dtype)
-    if len({(export.format, export.group) for export in exports}) > 1:
-        formats = ", ".join(export.format for export in exports)
-        raise ValueError(f"The model mixes formats ({formats}). Name the experts' with --format.")
-    arrays = {
-        field: jax.ShapeDtypeStruct(
-            () if field == "input_scale" else piece.joined_shape(layer.experts, sections),
-            piece.dtype or layer.dtype,
-        )
-        for field, piece in exports[0].pieces(outputs // sections, inputs).items()
-    }
-    return exports[0].weight(arrays, sections)
-
-
-def _lora(layer: _Layer, adapters: int, rank: int, pair: bool) -> LoRA:
-    model, hidden = layer.model_width, layer.expert_width
-    outputs = hidden * (2 if layer.gate else 1)
-    matrices = (rank, model), (hidden if pair else outputs, rank), (rank, hidden), (model, rank)
-    array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=layer.dtype)
-    a1, b1, a2, b2 = (array((adapters, layer.experts, *matrix)) for matrix in matrices)
-    return LoRA((a1, a1), (b1, b1), a2, b2) if pair else LoRA(a1, b1, a2, b2)
 
 
 def _option(name: str) -> str:
