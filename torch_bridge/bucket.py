@@ -11,7 +11,8 @@ import torch
 from jax import Array
 
 from jmoe import device as devices
-from jmoe.experts import LAYOUTS, layout_hint
+from jmoe.checks import LAYOUTS
+from jmoe.experts import layout_hint
 from jmoe.transforms.passes import Direction, Pass
 from jmoe.tuning import scope as scopes
 from jmoe.tuning.scope import Scope

@@ -108,13 +108,10 @@ def _general(call: Call) -> LayerOperands:
     routing = Routing(call.weights, call.ids) if routed else _softmax_routing(call)
     a1 = call.a1 if call.a1_up is None else (call.a1, call.a1_up)
     b1 = call.b1 if call.b1_up is None else (call.b1, call.b1_up)
-    lora = LoRA(a1, b1, call.a2, call.b2)
-    if not jax.tree.leaves(lora) and call.adapter_ids is not None:
-        raise ValueError("adapter_ids has no meaning without adapters. Pass lora too.")
+    factors = a1, b1, call.a2, call.b2
+    lora = LoRA(*factors) if jax.tree.leaves(factors) else None
     weights = _weight(call, 1, call.halves), _weight(call, 2, None)
-    return _layer(
-        call, routing, *weights, lora if jax.tree.leaves(lora) else None, call.adapter_ids
-    )
+    return _layer(call, routing, *weights, lora, call.adapter_ids)
 
 
 def _weight(call: Call, number: int, halves: bool | None) -> Weight:

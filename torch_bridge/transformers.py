@@ -39,9 +39,7 @@ def experts_forward(
     """An experts module's forward pass. An id past the last expert adds nothing."""
     (first, second), biases = weight_names(module), biases_of(module)
     w1, w2 = getattr(module, first), getattr(module, second)
-    layout, x, (w1, w2) = prepare(
-        "in_out" if module.is_transposed else "out_in", hidden_states, w1, w2
-    )
+    layout, x, (w1, w2) = prepare(layout_of(module), hidden_states, w1, w2)
     x = x.to(w1.dtype)
     if (activation := recognise(module)) is not None:
         options = layout, *activation, False, False, None
@@ -55,6 +53,10 @@ def experts_forward(
 
 def weight_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def layout_of(module: Any) -> str:
+    return "in_out" if module.is_transposed else "out_in"
 
 
 def biases_of(module: Any) -> tuple[Tensor | None, Tensor | None]:

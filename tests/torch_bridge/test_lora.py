@@ -76,7 +76,7 @@ def test_triton_shares_a_matrix_between_experts_and_starts_at_adapter_0():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda a1, b1, a2, b2: {"lora": None}, ValueError, "Pass lora too"),
+        (lambda a1, b1, a2, b2: {"lora": None}, ValueError, "came without lora"),
         (lambda a1, b1, a2, b2: {"lora": (a1, b1)}, TypeError, r"\(a1, b1, a2, b2\)"),
         (lambda a1, b1, a2, b2: {"lora": (a1, None, a2, b2)}, ValueError, "must both be given"),
         (lambda a1, b1, a2, b2: {"lora": ((a1,), b1, a2, b2)}, ValueError, r"\(gate, up\) pair"),

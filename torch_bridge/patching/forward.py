@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_bridge import general
 from torch_bridge.general import Routing, Weight
 from torch_bridge.patching import native, storage
-from torch_bridge.transformers import biases_of, experts_forward, recognise, weight_names
+from torch_bridge.transformers import biases_of, experts_forward, layout_of, recognise, weight_names
 
 
 def quantized_weights(module: Any) -> list[Weight] | None:
@@ -38,16 +38,9 @@ def experts(
     lora = None
     if factors is not None:
         lora = (*factors.get(names[0], (None, None)), *factors.get(names[1], (None, None)))
-    tensors = (
-        x,
-        weights[0],
-        weights[1],
-        Routing(top_k_weights, top_k_index),
-        biases_of(module),
-        None,
-    )
-    layout = "in_out" if module.is_transposed else "out_in"
-    y = general.layer(*tensors, lora, None, layout, (*activation, False, False, None))
+    (w1, w2), routing = weights, Routing(top_k_weights, top_k_index)
+    layout, options = layout_of(module), (*activation, False, False, None)
+    y = general.layer(x, w1, w2, routing, biases_of(module), None, lora, None, layout, options)
     return y.to(hidden_states.dtype)
 
 

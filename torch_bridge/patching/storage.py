@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from torch_bridge.general import Weight
-from torch_bridge.transformers import weight_names
+from torch_bridge.transformers import layout_of, weight_names
 
 _PARTS = ("scales", "global_scale")
 
@@ -78,7 +78,7 @@ def quantize(module: Any, gate: str | None, format: str, group: int | None) -> l
         return Weight(**tensors, format=format, halves=weight.halves)
 
     w1, w2 = (to_jax(getattr(module, name)) for name in weight_names(module))
-    experts = jmoe.Experts(w1, w2, gate=gate, layout="in_out" if module.is_transposed else "out_in")
+    experts = jmoe.Experts(w1, w2, gate=gate, layout=layout_of(module))
     experts = experts.quantize(format, group=group)
     return [convert(experts.w1), convert(experts.w2)]
 
