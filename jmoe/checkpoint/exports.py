@@ -176,11 +176,14 @@ def _compressed(scheme: Settings) -> Export:
     if bits == 4:
         if weights.get(key("group_size"), "16 or 32", lambda value: value in (16, 32)) == 32:
             return Export("mxfp4", values="_packed", group=32)
-        names: dict[str, Any] = {
-            "global_scale": "_global_scale",
-            "unused": (".input_global_scale",),
-        }
-        return Export("nvfp4", values="_packed", group=16, reciprocal=True, **names)
+        return Export(
+            "nvfp4",
+            values="_packed",
+            global_scale="_global_scale",
+            unused=(".input_global_scale",),
+            group=16,
+            reciprocal=True,
+        )
     strategy = weights.choice(key("strategy"), ("tensor", "channel", "block"))
     if strategy == "block":
         weights.require("block_structure", [BLOCK, BLOCK])

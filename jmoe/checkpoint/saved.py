@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmoe.checkpoint.files import CONFIG, Checkpoint
+from jmoe.checks import DTYPES
 
 Shape = tuple[int, ...]
 Index = tuple[slice, ...]
@@ -18,7 +19,7 @@ class Piece(NamedTuple):
 
     shape: Shape
     dtype: str | None = None  # None keeps the saved one.
-    saved_dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
+    saved_dtypes: tuple[str, ...] = DTYPES
     saved_shapes: tuple[Shape, ...] = ()  # If other than `shape`.
     convert: Callable[[np.ndarray], np.ndarray] = np.asarray
 
