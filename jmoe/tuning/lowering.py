@@ -50,7 +50,7 @@ class Workers:
         """`workload.call` for this candidate, already lowered if a worker can do that."""
         here = functools.partial(workload.call, problem, backend, tactic)
         spec = problem.activation and problem.activation.spec
-        portable = isinstance(spec, str | activations.SwiGLU | None)  # Unlike a user's function.
+        portable = spec is None or type(spec) in (str, activations.SwiGLU)  # Unlike a user's own.
         if not (self._enabled and portable and backend.name == "pallas"):
             return here
         job = pickle.dumps((dataclasses.replace(problem, activation=None), spec, backend, tactic))
