@@ -101,7 +101,7 @@ def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
         tiles: float = problem.experts * math.ceil(down / tile.rows) * math.ceil(across / tile.span)
         return _Load(tiles, groups / problem.experts * mean_count(tile.depth), tile.rows, moved, 1)
     row_tiles = tile.cluster * mean_count(tile.rows * tile.cluster)
-    height = tile.unit * max(mean_count(tile.unit) / row_tiles, 1)
+    height = tile.grain * max(mean_count(tile.grain) / row_tiles, 1)
     run: float = tile.depth if shape.layout == "out_in" else tile.span / shape.parts
     tiles = groups * row_tiles * math.ceil(outputs / tile.span)
     # fp8 tiles of different heights drift further apart.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,8 @@ class Slab(NamedTuple):
 
 class Epilogue(Protocol):
     """A pytree of the arrays that the epilogue reads."""
+
+    breadth: ClassVar[int] = SPAN  # Columns in a slab of a swapped tile.
 
     def output_types(self, rows: int, width: int, dtype: Any) -> Any:
         """For a product with `width` columns in each part of the weights."""

@@ -17,12 +17,14 @@ from jmoe.pallas.lora.adapters import Adapters
 from jmoe.pallas.plan import Plan, route_and_sort, sort_by_expert
 from jmoe.pallas.projection import forward_weights
 from jmoe.pallas.quant.activations import Live, rows_for
+from jmoe.pallas.quant.rounding import ActivateAndRound
 from jmoe.pallas.quant.table import Table
 from jmoe.pallas.rows import Rows, RowWeights
 from jmoe.pallas.schedule import Groups
 from jmoe.pallas.single import Token, is_single
-from jmoe.pallas.tactic import LayerTactic, MatmulTactic
+from jmoe.pallas.tactic import LayerTactic, MatmulTactic, rounds_hidden
 from jmoe.problem import Problem
+from jmoe.quant.fp8 import BLOCK
 from jmoe.routing import Routing
 
 
@@ -66,14 +68,19 @@ def _project(
     live, gathered = Live(len(x), operands.live_tokens), Rows(x, order.pair_of_row, problem.top_k)
     tokens = rows_for(w1_arrays(experts), gathered, live, target, upcoming=(w1, order.groups))
     affine = Affine(experts.bias1, on_input, gating.offsets)
-    up = Inputs(tokens, w1, order.groups, Activate(gating, keep), affine, upcoming=w2)
+    rounds = not keep and rounds_hidden(problem, tactic.up)
+    epilogue = ActivateAndRound(gating, x.dtype) if rounds else Activate(gating, keep)
+    up = Inputs(tokens, w1, order.groups, epilogue, affine, upcoming=w2)
     if tokens is not gathered:
         up = dataclasses.replace(up, early="weights")
     up, shrunk1 = adapters.add_to(up, "up", gathered, keep, on_input and on_input.weights)
-    hidden, pre_activation = gemm(up, tactic.up, x.dtype, target, "up")
+    hidden, beside = gemm(up, tactic.up, x.dtype, target, "up")
 
-    live = dataclasses.replace(live, row_of_pair=order.row_of_pair)
-    rows = rows_for([experts.w2], Rows(hidden), live, target)
+    if rounds:
+        rows, pre_activation = Rows(hidden, scales=Table.by_row(beside, BLOCK)), None
+    else:
+        live = dataclasses.replace(live, row_of_pair=order.row_of_pair)
+        rows, pre_activation = rows_for([experts.w2], Rows(hidden), live, target), beside
     down = Inputs(rows, w2, order.groups, Store(), Affine(experts.bias2), early="weights")
     down, shrunk2 = adapters.add_to(down, "down", Rows(hidden), keep)
     y = gemm(down, tactic.down, x.dtype, target, "down")

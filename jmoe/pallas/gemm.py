@@ -26,7 +26,7 @@ from jmoe.pallas.ring import Ring, Steps, specialise, tile_roles
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.schedule import Groups, Schedule, Work, most_row_tiles
 from jmoe.pallas.single import Token
-from jmoe.pallas.staging import Product, Staging
+from jmoe.pallas.staging import Product, Staging, SwappedStaging
 from jmoe.pallas.tile import Tile
 from jmoe.pallas.warp import divide, divide_up
 from jmoe.pallas.weights import Pass, Weights
@@ -54,7 +54,7 @@ class Inputs:
 class _Scratch(NamedTuple):
     weights_smem: Any
     rows_smem: tuple[Ref, Ref | None]
-    staging_smem: Ref
+    staging: tuple[Ref, Ref | None]  # With a barrier if the tile is swapped.
     tables: tuple[Ref, Ref]
     ring: Ring
 
@@ -79,10 +79,11 @@ def gemm(inputs: Inputs, tile: Tile, dtype: Any, target: Target, name: str) -> A
             lean=rows.scales is not None,
         )
 
+    meeting = plgpu.Barrier(num_arrivals=tile.consumers) if tile.swapped else None
     scratch = _Scratch(
         weights.stages_type(tile, stages),
         rows.stages_type(tile, stages),
-        plgpu.SMEM(tile.staging_shape, dtype),
+        (plgpu.SMEM(tile.staging_shape, dtype), meeting),
         (groups.table_type(), groups.table_type()),
         Ring.of(stages, len(weights.parts) + 1, tile.consumers, tile.teams),
     )
@@ -136,7 +137,7 @@ class _Block:
             step = turn * self.steps + k
             pl.when(step >= preloaded)(lambda: self._load_weights(work, turn, k))
             slot, full = ring.place(step, turn)
-            gather(slot, k * self.tile.depth)
+            gather(slot, k * self.tile.depth, ring.full, full)
             intrinsics.arrive_when_gathered(ring.full, full)
 
     def _load_weights(self, work: Work, turn: Array, k: Array) -> None:
@@ -160,7 +161,9 @@ class _Block:
     def _compute_tile(self, turn: Array) -> None:
         tile, scratch, weights = self.tile, self.scratch, self.inputs.weights
         work = self.schedule.work(turn)
-        staging = Staging(tile, scratch.staging_smem, len(weights.parts), weights.width)
+        staging_smem, meeting = scratch.staging
+        layout = tile, staging_smem, len(weights.parts), weights.width
+        staging = SwappedStaging(*layout, meeting) if tile.swapped else Staging(*layout)
         staging.prefetch(work, self.inputs.epilogue)
         affine = self.inputs.affine.fetch(tile, work)
         steps = Steps(scratch.ring, turn * self.steps, self.steps, tile_roles(tile)[0])
@@ -170,8 +173,8 @@ class _Block:
             run = Pass(tile, work, height, steps, self.inputs.rows, *smem)
             return staging.cut(affine.apply(weights.multiply(run)))
 
-        # wgmma's N is part of the instruction, so each height has a loop of its own.
-        heights = range(tile.unit, tile.rows + 1, tile.unit)
+        # wgmma's N is part of the instruction, so each height there has a loop of its own.
+        heights = [tile.rows] if tile.swapped else range(tile.unit, tile.rows + 1, tile.unit)
         loops = [functools.partial(multiply, height) for height in heights]
         product = lax.switch(divide_up(work.live_rows, tile.unit) - 1, loops)
         if self.inputs.early == "product":

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.checks import static
 from jmoe.pallas import intrinsics
-from jmoe.pallas.intrinsics import ROW_THREADS, SLAB_ROWS, SWIZZLED, THREADS, Ref
+from jmoe.pallas.intrinsics import BOX_ROWS, ROW_THREADS, SLAB_ROWS, SWIZZLED, THREADS, Ref
 from jmoe.pallas.quant.table import Table
 from jmoe.pallas.schedule import Work
 from jmoe.pallas.tile import FP8_DEPTH, Tile
@@ -53,10 +53,9 @@ class Rows:
         dtype = self.array.dtype
         if self.scales is None:
             return plgpu.SMEM((stages, tile.rows, tile.depth), dtype, transforms=SWIZZLED), None
-        scales = (
-            self.scales.stages_type(stages, tile.rows, FP8_DEPTH) if self.scales.across else None
-        )
-        return intrinsics.byte_stages(stages, tile.rows, FP8_DEPTH, dtype), scales
+        pitch = tile.promotions * FP8_DEPTH
+        scales = self.scales.stages_type(stages, tile.rows, pitch) if self.scales.across else None
+        return intrinsics.byte_stages(stages, tile.rows, pitch, dtype), scales
 
     def whole_scale(self, work: Work, place: Array, live: Array) -> Array:
         """The scale at a place in a tile, for rows that have only one."""
@@ -64,23 +63,32 @@ class Rows:
         [pair] = self.look_up(work.first_row, work.live_rows, [place])
         return self.scales.load(0, divide(pair, self.top_k)[0], live)
 
-    def gatherer(self, tile: Tile, work: Work, stages: Any) -> Callable[[Array, Array], None]:
-        """A function that starts to fill a slot with a tile's rows, from a column."""
+    def gatherer(self, tile: Tile, work: Work, stages: Any) -> Callable[..., None]:
+        """`gather(slot, col, barriers, index)`, which starts to fill a slot with a tile's rows."""
+        (rows_smem, scales_smem), pitch = stages, stages[0].shape[2]
 
         def located(places: list[Array]) -> list[tuple[Array, Array]]:
             pairs = self.look_up(work.first_row, work.live_rows, places)
             return [*zip(places, self.sources(pairs, work.live_rows, places), strict=True)]
 
-        sources = [source for _, source in located(slab_places(tile.rows))]
-        firsts = range(0, 0 if stages[1] is None else tile.rows, THREADS)
-        scaled = located([intrinsics.thread_index() + first for first in firsts])
+        # TMA takes whole boxes of consecutive rows. A wider stage would need too many small ones.
+        narrow = pitch * self.array.dtype.itemsize == 128
+        boxed = self.pair_of_row is None and narrow and BOX_ROWS < tile.rows <= self.count
+        first = work.live_rows & -BOX_ROWS if boxed else 0
+        places = slab_places(BOX_ROWS if boxed else tile.rows)
+        sources = [source for _, source in located([first + place for place in places])]
+        starts = range(0, 0 if scales_smem is None else tile.rows, THREADS)
+        scaled = located([intrinsics.thread_index() + start for start in starts])
 
-        def gather(slot: Array, col: Array) -> None:
+        def gather(slot: Array, col: Array, *barrier: Any) -> None:
+            stage = rows_smem, slot
+            if boxed:
+                intrinsics.copy_rows(self.array, (work.first_row, col), first, *stage, *barrier)
             # A dead row's stale bits reach only its own results.
-            intrinsics.gather_rows(self.array, sources, col, stages[0], slot, zero_fill=False)
+            intrinsics.gather_rows(self.array, sources, col, *stage, zero_fill=False, first=first)
             for place, source in scaled:
                 assert self.scales is not None
-                self.scales.copy((0, source, col), FP8_DEPTH, stages[1], slot, place, source >= 0)
+                self.scales.copy((0, source, col), pitch, scales_smem, slot, place, source >= 0)
 
         return gather
 

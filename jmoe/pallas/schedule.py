@@ -1,7 +1,7 @@
 """Which tiles a block of the persistent grid computes.
 
 The schedule follows from the group sizes alone, so the plan knows nothing of tactics. A group's
-rows are dealt evenly, in units, over as few tiles as hold them. That wastes half a unit a group
+rows are dealt evenly, in grains, over as few tiles as hold them. That wastes half a grain a group
 and leaves no sliver of a tile that would load a whole tile's weights for a few tokens.
 """
 
@@ -117,11 +117,11 @@ class Schedule:
         row_tile, col_tile = banded(place, row_tiles, self.col_tiles)
         share = row_tile * self.tile.cluster + cluster_rank()
 
-        start, unit = self.row_starts[group], self.tile.unit
+        start, grain = self.row_starts[group], self.tile.grain
         size = self.row_starts[group + 1] - start
-        least, spare = divide(divide_up(size, unit), row_tiles * self.tile.cluster)
-        offset = unit * (share * least + jnp.minimum(share, spare))
-        height = unit * jnp.where(share < spare, least + 1, least)
+        least, spare = divide(divide_up(size, grain), row_tiles * self.tile.cluster)
+        offset = grain * (share * least + jnp.minimum(share, spare))
+        height = grain * jnp.where(share < spare, least + 1, least)
         first = self.groups.first_row(group, start) + offset
         return Work(group, first, jnp.clip(size - offset, 0, height), col_tile)
 

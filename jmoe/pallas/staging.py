@@ -7,8 +7,11 @@ bytes of one row. Epilogues therefore load and store whole cache lines, and mask
 
 import dataclasses
 import functools
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
@@ -22,6 +25,14 @@ from jmoe.pallas.tile import MMA_M, Tile
 from jmoe.pallas.warp import divide, divide_up
 
 Product = list[list[Array]]  # [64, unit] pieces, by unit of rows and then by wgmma.
+
+
+class _Share(NamedTuple):
+    """A consumer's slabs of a unit of rows."""
+
+    tops: Sequence[Any]  # Their first rows.
+    cols: dict[int, Any]  # Their first columns of a part: as staged, to as in the tile.
+    width: int  # Columns for each thread.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,42 +52,88 @@ class Staging:
     def prefetch(self, work: Work, epilogue: Epilogue) -> None:
         @pl.loop(0, divide_up(work.live_rows, self.tile.unit))
         def _(unit: Array) -> None:
-            for slab, _ in self._slabs(work, unit):
+            for slab, _ in self._slabs(work, unit, epilogue):
                 epilogue.prefetch(slab)
 
     def unload(self, product: Product, work: Work, epilogue: Epilogue, outputs: Any) -> None:
         @pl.loop(0, divide_up(work.live_rows, self.tile.unit))
         def _(unit: Array) -> None:
-            slabs, places = zip(*self._slabs(work, unit), strict=True)
+            slabs, places = zip(*self._slabs(work, unit, epilogue), strict=True)
             fetched = [epilogue.fetch(slab) for slab in slabs]
-            intrinsics.sync_threads()  # Every thread has read the previous unit.
-            lax.switch(unit, [functools.partial(self._write, pieces) for pieces in product])
-            intrinsics.sync_threads()
-            values = [self._read(row, col, slabs[0].width) for row, col in places]
+            self._synchronise()  # Every thread has read the previous unit.
+            lax.switch(unit, [functools.partial(self._write, *each) for each in enumerate(product)])
+            self._synchronise()
+            values = [self._read(*place, slabs[0].width) for place in places]
             for slab, parts, operands in zip(slabs, values, fetched, strict=True):
                 epilogue.finish(slab, parts, operands, outputs)
 
-    def _write(self, pieces: list[Array]) -> None:
+    def _synchronise(self) -> None:
+        intrinsics.sync_threads()
+
+    def _write(self, unit: int, pieces: list[Array]) -> None:
         for block, piece in enumerate(pieces):
             intrinsics.store_transposed(self.smem, warpgroup_index(), block * MMA_M, piece)
 
-    def _read(self, row: Array, col: Array, width: int) -> list[Array]:
-        owner, cols = warpgroup_index(), range(0, self.tile.cols, self.tile.cols // self.parts)
-        return [intrinsics.load_staged(self.smem, owner, row, col + c, width=width) for c in cols]
+    def _read(self, row: Array, first: int, width: int) -> list[Array]:
+        """The thread's piece of each part, in the slab from column `first` of its staged share."""
+        owner, col = warpgroup_index(), first + _row_and_piece()[1] * width
+        starts = range(0, self.tile.cols, self.tile.cols // self.parts)
+        return [intrinsics.load_staged(self.smem, owner, row, col + s, width=width) for s in starts]
 
-    def _slabs(self, work: Work, unit: Array) -> list[tuple[Slab, tuple[Array, Array]]]:
-        """Each slab of a unit of rows, with the thread's row and first column in shared memory."""
+    def _share(self, epilogue: Epilogue) -> _Share:
         tile, (_, sharer) = self.tile, tile_roles(self.tile)
-        share = tile.cols // self.parts
-        breadth = min(share, MMA_M)
-        width = breadth // ROW_THREADS
-        row, piece = divide(intrinsics.thread_index(), ROW_THREADS)
-        first_col = work.col_tile * (share * tile.sharers) + sharer * breadth + piece * width
+        breadth = min(tile.cols // self.parts, MMA_M)
+        firsts = range(0, tile.cols // self.parts, breadth)
+        cols = {first: first * tile.sharers + sharer * breadth for first in firsts}
+        return _Share(range(0, tile.unit, SLAB_ROWS), cols, breadth // ROW_THREADS)
+
+    def _slabs(self, work: Work, unit: Array, epilogue: Epilogue) -> list[tuple[Slab, Any]]:
+        """Each of the consumer's slabs of a unit of rows, with the place that `_read` takes."""
+        (row, piece), (tops, cols, width) = _row_and_piece(), self._share(epilogue)
+        origin = work.col_tile * (self.tile.span // self.parts) + piece * width
         slabs = []
-        for staged_row in (row + first for first in range(0, tile.unit, SLAB_ROWS)):
-            for staged_col in range(0, share, breadth):
-                place, col = unit * tile.unit + staged_row, first_col + staged_col * tile.sharers
-                live = (place < work.live_rows) & (col < self.width)
-                slab = Slab(work.group, work.first_row + place, col, width, live)
-                slabs.append((slab, (staged_row, staged_col + piece * width)))
+        for top, (staged, first) in itertools.product(tops, cols.items()):
+            place, col = unit * self.tile.unit + top + row, origin + first
+            live = (place < work.live_rows) & (col < self.width)
+            slab = Slab(work.group, work.first_row + place, col, width, live)
+            slabs.append((slab, (top + row, staged)))
         return slabs
+
+
+@dataclasses.dataclass(frozen=True)
+class SwappedStaging(Staging):
+    """For [64 tokens, outputs] blocks. Consumers that share a tile read each other's outputs.
+
+    Each then has whole rows: a gate with its up half, and all the columns that share an fp8 scale.
+    """
+
+    barrier: Ref
+
+    def cut(self, blocks: list[Array]) -> Product:
+        blocks = [block.astype(self.smem.dtype) for block in blocks]
+        return [[block] for block in blocks for _ in range(MMA_M // self.tile.unit)]
+
+    def _synchronise(self) -> None:
+        intrinsics.meet(self.barrier, 2) if self.tile.sharers > 1 else super()._synchronise()
+
+    def _write(self, unit: int, pieces: list[Array]) -> None:
+        intrinsics.store_half(self.smem, warpgroup_index(), unit % 2, *pieces)
+
+    def _read(self, row: Array, first: int, width: int) -> list[Array]:
+        tile, (team, _), own = self.tile, tile_roles(self.tile), _row_and_piece()[1] * width
+        starts = [divmod(s, tile.cols) for s in range(first, tile.span, tile.span // self.parts)]
+        return [
+            intrinsics.load_staged(self.smem, jnp.int32(team + sharer), row, own + col, width=width)
+            for sharer, col in starts
+        ]
+
+    def _share(self, epilogue: Epilogue) -> _Share:
+        tile, (_, sharer) = self.tile, tile_roles(self.tile)
+        tops = [top + sharer * SLAB_ROWS for top in range(0, tile.unit, SLAB_ROWS * tile.sharers)]
+        firsts = range(0, tile.span // self.parts, epilogue.breadth)
+        return _Share(tops, {first: first for first in firsts}, epilogue.breadth // ROW_THREADS)
+
+
+def _row_and_piece() -> tuple[Array, Array]:
+    """The thread's, in a slab."""
+    return divide(intrinsics.thread_index(), ROW_THREADS)

@@ -58,6 +58,7 @@ class Shape(NamedTuple):
     effort: float = 1.0  # The epilogue's, over that of a plain store.
     scheme: Scheme | None = None
     scaled_by_step: bool = False  # Whether fp8 rows have a scale for each step.
+    affine: bool = False  # Whether there is a bias, or a weight for each row.
     gathered: str | None = None  # Which of a weight gradient's two factors has a row a token.
 
     @property
@@ -94,6 +95,8 @@ def shapes(problem: Problem) -> dict[str, Shape]:
         steps = [bool(scheme and scheme.group) for scheme in (problem.x_format or first, second)]
         up = Shape(model, outputs // parts, layout1, parts, scheme=first, scaled_by_step=steps[0])
         down = Shape(hidden, model, layout2, scheme=second, scaled_by_step=steps[1])
+        up = up._replace(affine=problem.bias1 or problem.weight_on_input)
+        down = down._replace(affine=problem.bias2)
         return {"up": up, "down": down} if problem.op == "experts" else {"tile": up}
     up = Shape(outputs // arrays, model, other_layout(layout1), segments=arrays, scheme=first)
     w1 = Shape(model, outputs // arrays, layout, for_weights=True)
@@ -103,6 +106,17 @@ def shapes(problem: Problem) -> dict[str, Shape]:
     down = Shape(model, hidden, other_layout(layout2), effort=4, scheme=second)
     w2 = Shape(hidden, model, layout, for_weights=True, gathered="outputs")
     return {"up": up, "down": down, "w1": w1, "w2": w2}
+
+
+def rounds_hidden(problem: Problem, up: Tile) -> bool:
+    """Whether the up GEMM can itself round the hidden rows to fp8, which saves a pass over them.
+
+    A consumer must hold a whole block of their columns, and no adapter may want them unrounded.
+    """
+    second, parts = problem.w2_format, shapes(problem)["up"].parts
+    if second is None or not (second.fp8 and second.group) or second.static or problem.rank2:
+        return False
+    return up.swapped and problem.gate != "interleaved" and up.span >= parts * second.group
 
 
 def illegal(problem: Problem, tactic: Any) -> str | None:
@@ -118,10 +132,11 @@ def illegal(problem: Problem, tactic: Any) -> str | None:
 CHOICES: dict[str, tuple[Any, ...]] = {
     "rows": (16, 32, 64, 96, 128, 160, 192, 256),
     "cols": (64, 128),
-    "depth": (64, 128, 192, 256),
+    "depth": (64, 128, 192, 256, 512),
     "consumers": (1, 2, 4),
     "turns": (False, True),
     "cluster": (1, 2),
+    "swapped": (False, True),
 }
 
 
@@ -131,6 +146,8 @@ def illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
     for name, choices in CHOICES.items():
         if getattr(tile, name) not in choices:
             return f"{name} must be one of {choices}, got {getattr(tile, name)!r}"
+    if tile.swapped and (reason := _illegal_if_swapped(tile, shape)):
+        return reason
     share = tile.span // shape.parts
     if shape.for_weights:
         if tile.rows % MMA_M or tile.cluster > 1 or tile.depth > MMA_M:
@@ -153,14 +170,26 @@ def illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
     return None if shape.scheme is None else _illegal_if_quantised(tile, shape)
 
 
+def _illegal_if_swapped(tile: Tile, shape: Shape) -> str | None:
+    if not (shape.fp8 and shape.scaled_by_step and shape.scheme and shape.scheme.group):
+        return "a swapped tile is for block fp8 in a forward pass"
+    if shape.affine:
+        return "a swapped tile takes no bias and no weight on its input"
+    if (tile.rows, tile.cols, tile.depth, tile.consumers) != (128, 128, FP8_DEPTH, 2):
+        return f"a swapped tile has rows=128, cols=128, depth={FP8_DEPTH} and two consumers"
+    return None
+
+
 def _illegal_if_quantised(tile: Tile, shape: Shape) -> str | None:
     name, breadth = ("span", tile.span) if shape.transposed else ("depth", tile.depth)
-    if breadth * weight_bits(shape.scheme) // 8 not in (32, 64, 128):
-        return f"a {name} of {breadth} weights does not make 32, 64 or 128 bytes"
     if tile.depth > shape.inputs:
         return f"depth={tile.depth} is more than the {shape.inputs} inputs"
-    if shape.fp8 and tile.depth != min(shape.inputs, FP8_DEPTH):
-        return f"fp8 takes depth={min(shape.inputs, FP8_DEPTH)}"
+    if shape.fp8:
+        least = min(shape.inputs, FP8_DEPTH)
+        if tile.depth % least or (tile.depth > least and shape.inputs % least):
+            return f"fp8 takes depth={least}, or a multiple if the inputs are one too"
+    elif breadth * weight_bits(shape.scheme) // 8 not in (32, 64, 128):
+        return f"a {name} of {breadth} weights does not make 32, 64 or 128 bytes"
     if _registers(tile, shape) > 192:
         return "its accumulators would spill from the registers"
     return None
@@ -171,4 +200,5 @@ def _registers(tile: Tile, shape: Shape) -> int:
     sums = tile.rows * tile.cols // 128
     if not shape.fp8:
         return sums + (64 if shape.transposed else 32)
-    return sums + tile.rows // 2 + (tile.rows // 4 if shape.scaled_by_step else 0)
+    scales = tile.rows // 4 if shape.scaled_by_step and not tile.swapped else 0
+    return sums + tile.promotions * (tile.rows // 2 + scales)

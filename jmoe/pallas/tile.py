@@ -28,6 +28,8 @@ class Tile:
         turns: Whether two consumers take turns at whole tiles, each hiding the other's epilogue,
             rather than share the tokens of one wider tile.
         cluster: Blocks that split a tile's tokens and share its weights by multicast: 1 or 2.
+        swapped: Whether tokens take wgmma's M side instead. That is for block fp8, where a thread
+            then needs the scales of two tokens rather than of a quarter of them.
     """
 
     rows: int
@@ -36,11 +38,22 @@ class Tile:
     consumers: int = 1
     turns: bool = False
     cluster: int = 1
+    swapped: bool = False
 
     @property
     def unit(self) -> int:
-        """Tile heights are multiples of this, and the epilogue takes this many rows at a time."""
+        """The epilogue takes this many rows at a time."""
         return min(self.rows, 32)
+
+    @property
+    def grain(self) -> int:
+        """Tile heights are multiples of this."""
+        return MMA_M if self.swapped else self.unit
+
+    @property
+    def promotions(self) -> int:
+        """The fp8 products in a stage."""
+        return pl.cdiv(self.depth, FP8_DEPTH)
 
     @property
     def teams(self) -> int:
@@ -87,7 +100,7 @@ class Tile:
             return self.rows * row + weights
         height, breadth = (self.depth, self.span) if transposed else (self.span, self.depth)
         if scheme.fp8 and not transposed:
-            return self.rows * (FP8_DEPTH + 4) + weights + height // 8
+            return self.promotions * (self.rows * (FP8_DEPTH + 4) + height // 8) + weights
         entries = max(breadth // (scheme.group or breadth), 1)
         entry = jnp.dtype(scheme.scale_dtype).itemsize + scheme.zeros
         # Staging a run takes up to a word more than its entries, and a global scale takes one.

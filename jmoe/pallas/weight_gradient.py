@@ -58,7 +58,7 @@ class Factor:
             intrinsics.gather_rows(rows.array, sources, self.offset + col, *stage, zero_fill=True)
 
         def copy() -> None:
-            intrinsics.copy_rows(rows.array, first, self.offset + col, *stage, *barrier)
+            intrinsics.copy_rows(rows.array, (first, self.offset + col), height, *stage, *barrier)
 
         if rows.pair_of_row is None and rows.count >= height and rows.array.shape[1] >= breadth:
             lax.cond(left < height, gather, copy)

@@ -41,7 +41,7 @@ class Pass(NamedTuple):
     rows: Rows
     weights_smem: Any
     rows_smem: Ref
-    row_scales_smem: Ref | None  # [stages, rows, 1], for rows with a scale for each step.
+    row_scales_smem: Ref | None  # [stages, rows, promotions], for rows with block scales.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -105,6 +105,11 @@ def test_quantised_experts_and_their_gradients_are_kernels_alone():
     assert stages(train, case)[1:5] == ["plan", "quantize", "up", "down"]
 
 
+def test_a_large_batch_rounds_its_hidden_rows_in_the_up_gemm():
+    case = real_case(STANDARD[0]._replace(format="fp8_block"), 8192)
+    assert stages(call, case)[3:] == ["quantize", "up", "down", "combine"]
+
+
 def train_adapters(case):
     def layer(x, lora):
         return call(case._replace(x=x, lora=lora))

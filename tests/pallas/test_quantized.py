@@ -126,13 +126,71 @@ def check_gemm(variant, tile, transposed, sizes, widths, interpret=False):
     [
         ("mxfp4", Tile(16, 64, depth=128), False, (64, 192)),
         ("fp8_block", Tile(16, 64, depth=128), False, (64, 17 * 128 + 64)),
+        ("fp8_block", Tile(16, 64, depth=256), False, (64, 384)),
         ("int4-64-zeros", Tile(16, 64), True, (64, 128)),
         ("fp8_block-halves-static", Tile(16, 64, depth=128), True, (128, 64)),
     ],
-    ids=["unaligned-scales", "fp8-round-the-ring", "transposed-zeros", "transposed-halves"],
+    ids=["unaligned-scales", "fp8-round-the-ring", "fp8-deep", "transposed-zeros", "halves"],
 )
 def test_in_the_interpreter(variant, tile, transposed, widths):
     check_gemm(variant, tile, transposed, [5], widths, interpret=True)
+
+
+SWAPPED = Tile(128, 128, 128, consumers=2, swapped=True)
+FP8_SCHEDULES = {
+    "deep": Tile(16, 64, 512),
+    "deep-shared": Tile(32, 128, 256, consumers=2),
+    "swapped": SWAPPED,
+    "swapped-cluster": dataclasses.replace(SWAPPED, cluster=2),
+    "swapped-turns": dataclasses.replace(SWAPPED, turns=True),
+}
+
+
+@pytest.mark.parametrize(
+    "schedule", ["swapped", pytest.param("swapped-turns", marks=pytest.mark.slow)]
+)
+def test_a_layer_of_swapped_tiles_in_the_interpreter(schedule):
+    """The second block of hidden columns is half empty, and so is the second wgmma."""
+    case = make_case(70, model=256, hidden=192, count=1, router=jmoe.Router(1))
+    case, tile = with_variants(case, "fp8_block", "fp8_block"), FP8_SCHEDULES[schedule]
+    assert_forward(call(case, backend="interpret", tactic=LayerTactic(tile, tile)), case)
+
+
+@GPU
+@pytest.mark.memcheck
+@pytest.mark.parametrize("schedule", FP8_SCHEDULES)
+def test_every_block_fp8_schedule_on_ragged_groups(schedule):
+    sizes = [1, 0, 33, 64, 65, 128, 300]
+    check_gemm("fp8_block", FP8_SCHEDULES[schedule], False, sizes, (320, 640))
+
+
+@GPU
+@pytest.mark.parametrize(
+    ("gate", "hidden"), [("last", 640), ("pair", 320), ("interleaved", 320), (None, 320)]
+)
+def test_no_block_fp8_schedule_changes_a_bit_of_the_layer(gate, hidden):
+    """Whether the up GEMM rounds the hidden rows, or a kernel of their own."""
+    case = make_case(300, model=640, hidden=hidden, count=3, gate=gate)
+    case = with_variants(case, "fp8_block", "fp8_block")
+    tiles = Tile(16, 64, 128), *FP8_SCHEDULES.values()
+    tactics = [LayerTactic(tile, tile) for tile in tiles if tile.depth == 128 or hidden == 640]
+    first, *others = (call(case, backend="pallas", tactic=tactic) for tactic in tactics)
+    assert_forward(first, case)
+    assert_same_bits(others, [first] * len(others))
+
+
+@pytest.mark.parametrize(
+    ("variant", "options", "reason"),
+    [
+        ("fp8_tensor", {}, "is for block fp8"),
+        ("fp8_block", {"biases": True}, "takes no bias"),
+        ("fp8_block", {"weight_on_input": True}, "no weight on its input"),
+    ],
+)
+def test_a_swapped_tile_is_refused_where_it_would_be_wrong(variant, options, reason):
+    case = with_variants(make_case(model=256, hidden=256, **options), variant, variant)
+    with pytest.raises(ValueError, match=reason):
+        call(case, backend="interpret", tactic=LayerTactic(SWAPPED, SWAPPED))
 
 
 UNALIGNED = "mxfp4", "int4-64-zeros", "fp8_block"  # Each overhangs its rows in its own way.
@@ -180,10 +238,13 @@ def test_no_tile_changes_a_bit_of_the_layer(variant):
 
 
 @EVERYWHERE
-@pytest.mark.parametrize("format", ["fp8_block", "fp8_channel"])
-def test_rows_are_rounded_to_the_nearest_fp8(interpret, format):
-    x = normal(np.random.default_rng(0), (3, 320), "bfloat16") * np.arange(320).astype("bfloat16")
-    x[1] = 0
+@pytest.mark.parametrize(
+    ("format", "width"), [("fp8_block", 320), ("fp8_channel", 320), ("fp8_channel", 8256)]
+)
+def test_rows_are_rounded_to_the_nearest_fp8(interpret, format, width):
+    x = normal(np.random.default_rng(0), (3, width), "bfloat16")
+    x *= np.arange(width).astype("bfloat16")
+    x[1], x[2, -1] = 0, -9 * width
     runs = np.split(np.float32(x), [128, 256] if format == "fp8_block" else [], axis=1)
     scales = np.stack([abs(run).max(axis=1) for run in runs], axis=1) * np.float32(1 / 448)
     inverses = np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
@@ -194,7 +255,7 @@ def test_rows_are_rounded_to_the_nearest_fp8(interpret, format):
         rows = rows_for([weight], Rows(x), Live(3), Target(interpret, 1))
         return rows.array, rows.scales.array[0]
 
-    found = quantize(x, random_weight((1, 64, 320), format))
+    found = quantize(x, random_weight((1, 64, width), format))
     assert_same_bits(found, (values.astype(E4M3), scales))
 
 

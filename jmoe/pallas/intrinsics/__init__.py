@@ -44,6 +44,7 @@ from jmoe.pallas.intrinsics.primitive import (
 from jmoe.pallas.intrinsics.threads import (
     approximate,
     match,
+    meet,
     pack,
     per_thread,
     select,
@@ -55,6 +56,7 @@ from jmoe.pallas.intrinsics.threads import (
     warp_reduce,
 )
 from jmoe.pallas.intrinsics.tiles import (
+    BOX_ROWS,
     ROW_THREADS,
     SLAB_ROWS,
     SPAN,
@@ -65,11 +67,13 @@ from jmoe.pallas.intrinsics.tiles import (
     gather_rows,
     load_staged,
     mark_last_copy_streamed,
+    store_half,
     store_transposed,
 )
 from jmoe.pallas.intrinsics.warp_mma import QUAD, QUADS, Lines, add_products
 
 __all__ = [
+    "BOX_ROWS",
     "QUAD",
     "QUADS",
     "ROW_THREADS",
@@ -106,6 +110,7 @@ __all__ = [
     "mark_last_copy_streamed",
     "mask_and_flip",
     "match",
+    "meet",
     "multiply_fp8",
     "pack",
     "per_thread",
@@ -117,6 +122,7 @@ __all__ = [
     "shuffle",
     "split",
     "store",
+    "store_half",
     "store_transposed",
     "sum_products",
     "sync_threads",

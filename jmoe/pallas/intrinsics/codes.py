@@ -34,12 +34,14 @@ _PIECE_BITS = 0x70  # The bits of an address that a swizzle changes.
 
 
 def byte_stages(stages: int, rows: int, pitch: int, dtype: Any) -> Ref:
-    """The type of swizzled stages whose rows have 32, 64 or 128 bytes.
+    """The type of swizzled stages whose rows have 32 or 64 bytes, or a multiple of 128.
 
-    They are not tiled, so TMA can fill them from rows of any length, with zeros past the end.
+    Up to 128 they are not tiled, so TMA can fill them from rows of any length, with zeros past the
+    end.
     """
-    swizzle = plgpu.SwizzleTransform(pitch)  # type: ignore[abstract]
-    return plgpu.SMEM((stages, rows, pitch), dtype, transforms=(swizzle,))
+    transforms = [plgpu.TilingTransform((8, 128))] * (pitch > 128)  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(min(pitch, 128))  # type: ignore[abstract]
+    return plgpu.SMEM((stages, rows, pitch), dtype, transforms=(*transforms, swizzle))
 
 
 def _load_codes_twin(

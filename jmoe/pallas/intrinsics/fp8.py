@@ -23,39 +23,49 @@ from jmoe.pallas.intrinsics.primitive import (
     with_twin,
 )
 
+_RUN = 128  # Inputs in one product, unless an operand's rows are shorter.
 
-def _multiply_twin(left: Ref, right: Ref, slot: Array, first: Any, height: int) -> Array:
-    rows = lax.dynamic_slice_in_dim(left[slot], first, 64).astype(jnp.float32)
-    product = rows @ right[slot][:height, : left.shape[2]].astype(jnp.float32).T
-    return product.reshape(WARPS, 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(THREADS, -1)
+
+def _multiply_twin(
+    left: Ref, right: Ref, slot: Array, firsts: tuple[Any, Any], width: int, run: int
+) -> Array:
+    cols = slice(run * _RUN, min((run + 1) * _RUN, left.shape[2], right.shape[2]))
+    a, b = (
+        lax.dynamic_slice_in_dim(stages[slot], first, count)[:, cols].astype(jnp.float32)
+        for stages, first, count in zip((left, right), firsts, (64, width), strict=True)
+    )
+    return (a @ b.T).reshape(WARPS, 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(THREADS, -1)
 
 
 @with_twin(_multiply_twin)
-def multiply_fp8(left: Ref, right: Ref, slot: Array, first: Any, height: int) -> Array:
-    """Starts `left[slot, first : first + 64] @ right[slot, :height].T` for `byte_stages` of e4m3.
+def multiply_fp8(
+    left: Ref, right: Ref, slot: Array, firsts: tuple[Any, Any], width: int, run: int
+) -> Array:
+    """Starts `a @ b.T` over the 128 inputs numbered `run`, for a slot of `byte_stages` of e4m3.
 
-    The result is a float32 thread vector, in the order of `fragment_offsets(height)`. Pallas's own
-    wgmma would need tiled stages, and would spend an instruction on zeroing each accumulator.
+    `a` is 64 rows of `left` and `b` is `width` rows of `right`, from their `firsts`. The result is
+    a float32 thread vector, in the order of `fragment_offsets(width)`. Pallas's own wgmma would
+    need tiled stages, and would spend an instruction on zeroing each accumulator.
     """
-    count, depth = height // 2, left.shape[2]
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{height}k32.f32.e4m3.e4m3"
+    count, pitches = width // 2, (left.shape[2], right.shape[2])
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3"
 
-    def describe(name: str, start: int, stages: Ref, k: int) -> str:
-        pitch = stages.shape[2]
-        swizzle_and_stride = {128: 1, 64: 2}[pitch] << 30 | 8 * pitch // 16
-        return f"add.s32 low, ${start}, {k // 16}; mov.b64 {name}, {{low, {swizzle_and_stride}}};"
+    def describe(name: str, side: int, k: int) -> str:
+        swizzle_and_stride = (2 if pitches[side] < _RUN else 1) << 30 | 8 * pitches[side] // 16
+        start = f"add.s32 low, ${count + side}, {(8 * _RUN * run + k) // 16};"
+        return f"{start} mov.b64 {name}, {{low, {swizzle_and_stride}}};"
 
     text = "wgmma.fence.sync.aligned; "
-    for k in range(0, depth, 32):
-        text += f"{describe('a', count, left, k)} {describe('b', count + 1, right, k)}"
+    for k in range(0, min(*pitches, _RUN), 32):
+        text += f"{describe('a', 0, k)} {describe('b', 1, k)}"
         text += f" {instruction} {registers(0, count)}, a, b, {int(k > 0)}, 1, 1; "
     text = f"{{ .reg .b64 a, b; .reg .b32 low; {text} wgmma.commit_group.sync.aligned; }}"
 
-    def build(a: ir.Value, b: ir.Value, a_row: ir.Value, b_row: ir.Value) -> list[ir.Value]:
-        starts = _start(a, a_row), _start(b, b_row)
+    def build(a: ir.Value, b: ir.Value, *rows: ir.Value) -> list[ir.Value]:
+        starts = map(_start, (a, b), rows, pitches)
         return [vector_of(ptx(text, *starts, results=[ir.F32Type.get()] * count))]
 
-    rows = slot * left.shape[1] + first, slot * right.shape[1]
+    rows = slot * left.shape[1] + firsts[0], slot * right.shape[1] + firsts[1]
     results = [value_type(jnp.float32, count)]
     return emit(build, unswizzled(left), unswizzled(right), *rows, results=results)[0]
 
@@ -73,8 +83,8 @@ def finished(product: Array) -> Array:
     return emit(build, product, results=[value_type(jnp.float32, count)])[0]
 
 
-def _start(stages: ir.Value, row: ir.Value) -> ir.Value:
+def _start(stages: ir.Value, row: ir.Value, pitch: int) -> ir.Value:
     """The low word of wgmma's description of the matrix from `row` of all the stages."""
     base = arith.shrui(arith.andi(base_address(stages), constant(0x3FFFF)), constant(4))
-    offset = arith.muli(row, constant(stages.type.shape[-1] // 16))
+    offset = arith.muli(row, constant(pitch // 16))
     return arith.addi(arith.ori(base, constant(1 << 16)), offset)

@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from jmoe.pallas.intrinsics.memory import registers
 from jmoe.pallas.intrinsics.primitive import (
     THREADS,
     WARPS,
@@ -99,22 +100,31 @@ def from_quad(values: Array, picks: Sequence[tuple[int, int | None]]) -> Array:
     return emit(build, values, results=[value_type(values.dtype, len(picks))])[0]
 
 
-def _load_columns_twin(stages: Ref, slot: Array, width: int) -> Array:
-    pairs = stages[slot][:width, 0].reshape(-1, 4, 1, 2).repeat(2, axis=2)
-    return jnp.tile(pairs.transpose(1, 0, 2, 3).reshape(4, -1), (THREADS // 4, 1))
+def _load_columns_twin(stages: Ref, slot: Array, width: int) -> list[Array]:
+    pairs = stages[slot][:width].reshape(-1, 4, 1, 2, stages.shape[2]).repeat(2, axis=2)
+    by_place = pairs.transpose(4, 1, 0, 2, 3).reshape(stages.shape[2], 4, -1)
+    return [jnp.tile(values, (THREADS // 4, 1)) for values in by_place]
 
 
 @with_twin(_load_columns_twin)
-def load_columns(stages: Ref, slot: Array, width: int) -> Array:
-    """A thread vector with the float32 `stages[slot, col, 0]` for each of `fragment_offsets`."""
+def load_columns(stages: Ref, slot: Array, width: int) -> list[Array]:
+    """For each i, a thread vector of the float32 `stages[slot, col, i]` at `fragment_offsets`."""
+    pitch = stages.shape[2]
+    count = min(2 * pitch, 4)  # Floats in a load. A thread's two columns lie together.
 
     def build(shared: ir.Value, first: ir.Value) -> list[ir.Value]:
-        address, pair = arith.addi(base_address(shared), first), [ir.F32Type.get()] * 2
-        texts = [f"ld.shared.v2.f32 {{$0, $1}}, [$2 + {4 * col}];" for col in range(0, width, 8)]
-        return [vector_of([x for text in texts for x in 2 * [*ptx(text, address, results=pair)]])]
+        address, types = arith.addi(base_address(shared), first), [ir.F32Type.get()] * count
 
-    first = 4 * (slot * stages.shape[1] + fragment_origin()[1])
-    return emit(build, stages, first, results=[value_type(jnp.float32, width // 2)])[0]
+        def pair(col: int) -> list[ir.Value]:
+            text = f"ld.shared.v{count}.f32 {registers(0, count)}, [${count} + "
+            starts = range(col * pitch, (col + 2) * pitch, count)
+            return [x for s in starts for x in ptx(f"{text}{4 * s}];", address, results=types)]
+
+        pairs = [*map(pair, range(0, width, 8))]
+        return [vector_of([x for p in pairs for x in 2 * p[i::pitch]]) for i in range(pitch)]
+
+    first = 4 * pitch * (slot * stages.shape[1] + fragment_origin()[1])
+    return emit(build, stages, first, results=[value_type(jnp.float32, width // 2)] * pitch)
 
 
 Terms = Callable[[Array, Array], Iterator[tuple[int, Array, Ref]]]

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, nvvm
 
@@ -13,6 +14,7 @@ from jmoe.pallas.intrinsics.primitive import (
     THREADS,
     WARP,
     WARPS,
+    Ref,
     constant,
     elements,
     emit,
@@ -146,3 +148,18 @@ def match(value: Array) -> tuple[Array, Array]:
 def sync_threads(scope: Literal["warp", "warpgroup"] = "warpgroup") -> None:
     """Orders the threads' loads and stores before this point with those after it."""
     emit(mgpu_utils.warp_barrier if scope == "warp" else mgpu_utils.warpgroup_barrier)
+
+
+def _meet_twin(barrier: Ref, warpgroups: int) -> None:
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+
+
+@with_twin(_meet_twin)
+def meet(barrier: Ref, warpgroups: int) -> None:
+    """`sync_threads` for several warpgroups. Only the interpreter needs their `barrier`."""
+
+    def build() -> None:
+        ptx(f"bar.sync 15, {warpgroups * THREADS};")  # A warpgroup's own has its index plus one.
+
+    emit(build)

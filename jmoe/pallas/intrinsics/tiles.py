@@ -1,6 +1,7 @@
 """Moving GEMM tiles: gathering rows into shared memory, and transposing results out."""
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +27,7 @@ from jmoe.pallas.intrinsics.primitive import (
     unswizzled,
     with_twin,
 )
-from jmoe.pallas.intrinsics.threads import column, thread_index
+from jmoe.pallas.intrinsics.threads import column, pack, thread_index, unpack
 
 SPAN = 64  # Elements in the 128 bytes that wgmma's swizzle permutes.
 SWIZZLED = plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
@@ -34,10 +35,18 @@ SWIZZLED = plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128)  # type
 # A warpgroup moves a slab at a time: thread t has 16 bytes, piece t % 8 of row t // 8.
 ROW_THREADS = 8
 SLAB_ROWS = THREADS // ROW_THREADS
+BOX_ROWS = 32  # That TMA copies at a time.
 
 
 def _gather_rows_twin(
-    source: Ref, rows: Sequence[Array], col: Array, stages: Ref, slot: Array, *, zero_fill: bool
+    source: Ref,
+    rows: Sequence[Array],
+    col: Array,
+    stages: Ref,
+    slot: Array,
+    *,
+    zero_fill: bool,
+    first: Any = 0,
 ) -> None:
     picked = jnp.concatenate([column(row)[::ROW_THREADS] for row in rows])
     cols = col + jnp.arange(stages.shape[2])
@@ -45,26 +54,34 @@ def _gather_rows_twin(
     tile = source[...].at[picked, cols].get(mode="fill", fill_value=jnp.nan).astype(jnp.float32)
     if zero_fill or source.shape[1] % len(cols):
         tile = jnp.where(cols >= source.shape[1], 0, tile)
-    stages[slot] = jnp.where(picked < 0, 0 if zero_fill else jnp.nan, tile).astype(stages.dtype)
+    tile = jnp.where(picked < 0, 0 if zero_fill else jnp.nan, tile).astype(stages.dtype)
+    stages[slot] = stages[slot].at[first + jnp.arange(len(tile))].set(tile, mode="drop")
 
 
 @with_twin(_gather_rows_twin)
 def gather_rows(
-    source: Ref, rows: Sequence[Array], col: Array, stages: Ref, slot: Array, *, zero_fill: bool
+    source: Ref,
+    rows: Sequence[Array],
+    col: Array,
+    stages: Ref,
+    slot: Array,
+    *,
+    zero_fill: bool,
+    first: Any = 0,
 ) -> None:
     """Starts to copy rows of `source`, from column `col`, into the swizzled tile `stages[slot]`.
 
-    `rows` has a thread scalar for each slab of the tile. A negative one is not read: its place
-    keeps stale bits, or with `zero_fill` gets zeros. So do columns past the end, for which `col`
-    must otherwise be a multiple of the tile's depth. Hopper's TMA can neither gather nor stop at a
-    row count that is known only at run time, so this uses cp.async.
+    `rows` has a thread scalar for each slab from the tile's row `first` on. A negative one is not
+    read: its place keeps stale bits, or with `zero_fill` gets zeros. So do columns past the end,
+    for which `col` must otherwise be a multiple of the tile's depth. Hopper's TMA can neither
+    gather nor stop at a row count that is known only at run time, so this uses cp.async.
     """
     (_, height, depth), size, width = stages.shape, source.dtype.itemsize, source.shape[1]
     thread, spans, length = thread_index(), depth * size // 128, 128 // size
     row, piece = thread >> 3, thread & 7
     # Shared memory holds [height / 8, spans, 8, 128 bytes], with each row's pieces permuted.
-    target = slot * (size * height * depth) + (row >> 3) * (1024 * spans) + (row & 7) * 128
-    target += (piece ^ (row & 7)) * 16
+    target = (slot * height + first) * (size * depth) + (row >> 3) * (1024 * spans)
+    target += (row & 7) * 128 + (piece ^ (row & 7)) * 16
     own_col = col + length // ROW_THREADS * piece
     probe = own_col if width % length else col  # One test serves the warp, if it can.
     sized = zero_fill or width % depth > 0
@@ -90,43 +107,56 @@ def gather_rows(
 
 
 def _copy_rows_twin(
-    source: Ref, first: Array, col: Array, stages: Ref, slot: Array, *_: Any
+    source: Ref, corner: tuple[Any, Any], count: Any, stages: Ref, slot: Array, *_: Any
 ) -> None:
-    rows, cols = first + jnp.arange(stages.shape[1])[:, None], col + jnp.arange(stages.shape[2])
-    stages[slot] = source[...].at[rows, cols].get(mode="fill", fill_value=0)
+    places = jnp.arange(stages.shape[1])[:, None]
+    index = corner[0] + places, corner[1] + jnp.arange(stages.shape[2])
+    tile = source[...].at[index].get(mode="fill", fill_value=0)
+    stages[slot] = jnp.where(places < count, tile, stages[slot])
 
 
 @with_twin(_copy_rows_twin)
 def copy_rows(
-    source: Ref, first: Array, col: Array, stages: Ref, slot: Array, barriers: Ref, index: Array
+    source: Ref,
+    corner: tuple[Any, Any],
+    count: Any,
+    stages: Ref,
+    slot: Array,
+    barriers: Ref,
+    index: Array,
 ) -> None:
-    """`gather_rows` for a whole tile of consecutive 16-bit rows, by TMA.
+    """`gather_rows` by TMA, for `count` consecutive rows from a `corner`: a multiple of `BOX_ROWS`.
 
     Unlike cp.async, that takes none of the shared memory bandwidth that wgmma needs. Pallas's own
     copy would want an aligned first row. `arrive_when_gathered` on `barriers[index]` must follow.
     """
-    count, height, depth = stages.shape
-    box = depth // SPAN, 8, SPAN  # The spans of eight rows lie together.
+    (slots, height, depth), length = stages.shape, 128 // source.dtype.itemsize
+    rows, box, transforms = BOX_ROWS, [BOX_ROWS, length], []
+    if depth > length:  # The spans of eight rows lie together.
+        rows, box = 8, [depth // length, 8, length]
+        transforms = [mgpu.TileTransform((length,)), mgpu.TransposeTransform((1, 0, 2))]
 
-    def build(memory: Any, shared: Any, barriers: Any, index: Any, *corner: Any) -> None:
-        (context, leader), (first, col, slot) = launch_context(), corner
-        text = f"@$0 mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {2 * height * depth};"
-        ptx(text, leader, barriers[index].get_ptr())
-        boxes = mgpu.memref_reshape(shared, (count, height // 8, *box))
-        for number in range(height // 8):
-            row = _index(arith.addi(first, constant(8 * number)))
+    def build(memory: Any, shared: Any, barriers: Any, index: Any, *scalars: Any) -> None:
+        (context, leader), (first, col, count, slot) = launch_context(), scalars
+        size = arith.muli(count, constant(depth * source.dtype.itemsize))
+        text = "@$0 mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], $2;"
+        ptx(text, leader, barriers[index].get_ptr(), size)
+        boxes = mgpu.memref_reshape(shared, (slots, height // rows, *box))
+        for place in range(0, height, rows):
+            row = _index(arith.addi(first, constant(place)))
+            wanted = arith.cmpi(arith.CmpIPredicate.slt, constant(place), count)
             context.async_copy(
                 src_ref=memory,
-                dst_ref=mgpu.memref_slice(boxes, (_index(slot), number)),
-                gmem_slice=(mgpu.ds(row, 8), mgpu.ds(_index(col), depth)),
-                gmem_transform=(mgpu.TileTransform((SPAN,)), mgpu.TransposeTransform((1, 0, 2))),
+                dst_ref=mgpu.memref_slice(boxes, (_index(slot), place // rows)),
+                gmem_slice=(mgpu.ds(row, rows), mgpu.ds(_index(col), depth)),
+                gmem_transform=tuple(transforms),
                 swizzle=128,
                 barrier=barriers[index],
                 arrive=False,
-                predicate=leader,
+                predicate=arith.andi(leader, wanted),
             )
 
-    emit(build, source, unswizzled(stages), barriers, index, first, col, slot)
+    emit(build, source, unswizzled(stages), barriers, index, *corner, jnp.int32(count), slot)
 
 
 def _index(value: ir.Value) -> ir.Value:
@@ -193,10 +223,33 @@ def store_transposed(staging: Ref, owner: Array, col: int, block: Array) -> None
     emit(build, staging, 2 * ((owner * height + row) * pitch + first), block)
 
 
+def _store_half_twin(staging: Ref, owner: Array, half: int, block: Array) -> None:
+    staging[owner] = jnp.split(block, 2)[half]
+
+
+@with_twin(_store_half_twin)
+def store_half(staging: Ref, owner: Array, half: int, block: Array) -> None:
+    """`store_transposed`, but for the upper or lower 32 rows of the block as they are."""
+    (_, height, pitch), thread = staging.shape, thread_index()
+    row = (thread & 15) + ((thread & WARP) >> 1)
+    first = (owner * height + row) * pitch + _permuted(row, (thread & 16) >> 1)
+
+    def build(shared: ir.Value, offset: ir.Value, where: ir.Value, registers: Any) -> None:
+        start = arith.addi(base_address(shared), offset)
+        words = map(functools.partial(llvm.bitcast, int_type()), registers.flat)
+        for i, four in enumerate(itertools.batched(words, 4)):
+            text = "@$0 stmatrix.sync.aligned.m8n8.x4.shared.b16 [$1], {$2, $3, $4, $5};"
+            ptx(text, where, arith.xori(start, constant(32 * i)), *four)
+
+    emit(build, staging, 2 * first, thread >> 6 == half, block)
+
+
 @with_twin(load)
 def load_staged(staging: Ref, owner: Array, row: Array, col: Array, *, width: int) -> Array:
-    """Up to eight elements from `staging[owner, row, col]`."""
-    return load(staging, owner, row, _permuted(row, col), width=width)
+    """`width` elements from `staging[owner, row, col]`."""
+    cols = [_permuted(row, col + first) for first in range(0, width, 8)]
+    pieces = [load(staging, owner, row, each, width=min(width, 8)) for each in cols]
+    return pack([x for piece in pieces for x in unpack(piece)]) if width > 8 else pieces[0]
 
 
 def _permuted(row: Array, col: Array) -> Array:

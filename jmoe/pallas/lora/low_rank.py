@@ -258,8 +258,7 @@ class _Block:
         return intrinsics.load(weights, *divide(pair, weights.shape[1]), where=where)
 
     def _synchronise(self) -> None:
-        plgpu.barrier_arrive(self.scratch.barrier)
-        plgpu.barrier_wait(self.scratch.barrier)
+        intrinsics.meet(self.scratch.barrier, self.shape.warpgroups)
 
 
 def _columns(first: Array, piece: Piece) -> Run:

@@ -1,29 +1,28 @@
-"""Rounding the rows that meet fp8 weights to fp8 too."""
+"""The kernel that rounds the rows that meet fp8 weights to fp8 too."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.checks import static
 from jmoe.experts import scheme_of
 from jmoe.pallas import intrinsics
-from jmoe.pallas.intrinsics import WARP, WARPS, Ref
+from jmoe.pallas.intrinsics import THREADS, WARP, WARPS, Ref
 from jmoe.pallas.launch import Target, block_index, launch
+from jmoe.pallas.quant.rounding import Piece, rounded_types
 from jmoe.pallas.quant.table import Table
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.schedule import Groups
-from jmoe.pallas.warp import across_lanes, divide, divide_up, live_count, warp_and_lane
-from jmoe.quant.format import group_count
-from jmoe.quant.fp8 import E4M3, LARGEST
+from jmoe.pallas.warp import divide, divide_up, live_count, warp_and_lane
 
 _PIECE = 8  # Elements in a thread's 16 bytes.
-_STRIP = WARP * _PIECE
 _BATCH = 8  # Pieces that a thread keeps in flight.
 _WARPS = 4096  # Enough to fill the GPU.
 
@@ -83,101 +82,91 @@ def rows_for(
 def _quantize(inputs: _Inputs, group: int, target: Target) -> tuple[Array, Array]:
     """The live rows in e4m3, and their scales: one for every `group` columns, or with 0 for all."""
     (count, width), runs = inputs.rows.shape, inputs.live.runs
-    strips = pl.cdiv(width, _STRIP)
-    # A warp takes a batch of a row's strips, or with one scale for the row all of its batches.
-    batch = min(strips, _BATCH, pl.cdiv(count * strips, _WARPS) if group else _BATCH)
-    shares = pl.cdiv(strips, batch) if group else 1
-    blocks = pl.cdiv(count // runs * shares, WARPS)  # For each run.
+    # A team of threads takes a batch of a row's strips, or all of them to find the row's one scale.
+    whole = not group and not inputs.input_scales
+    team = THREADS if whole and width > _BATCH * WARP * _PIECE else WARP
+    strips, teams = pl.cdiv(width, team * _PIECE), THREADS // team
+    batch = min(strips, _BATCH, _BATCH if whole else pl.cdiv(count * strips, _WARPS))
+    shares = 1 if whole else pl.cdiv(strips, batch)
+    blocks = pl.cdiv(count // runs * shares, teams)  # For each run.
     if runs > 1:  # Most of them would find only padding.
         blocks = min(blocks, pl.cdiv(_WARPS, runs))
 
-    def body(inputs: _Inputs, outputs: tuple[Ref, Ref], _: object) -> None:
+    def body(inputs: _Inputs, outputs: tuple[Ref, Ref], largest_smem: Ref) -> None:
         if inputs.upcoming is None:
             intrinsics.release_next_kernel()
         intrinsics.follow_previous_kernel(release=inputs.upcoming is not None)
         run, block = divide(block_index(), blocks)
-        length = inputs.live.length(run, count)
+        length, own = inputs.live.length(run, count), divide(intrinsics.thread_index(), team)[0]
 
-        @pl.loop(0, divide_up(divide_up(length * shares, WARPS) - block, blocks))
+        @pl.loop(0, divide_up(divide_up(length * shares, teams) - block, blocks))
         def round_rows(turn: Array) -> None:
-            index, share = divide((turn * blocks + block) * WARPS + warp_and_lane()[0], shares)
-            row = _Row(
-                inputs,
-                outputs,
-                *inputs.live.row(run * (count // runs) + index, index < length),
-                batch,
-            )
-            row.round_groups(share, group) if group else row.round_whole(pl.cdiv(strips, batch))
+            index, share = divide((turn * blocks + block) * teams + own, shares)
+            found = inputs.live.row(run * (count // runs) + index, index < length)
+            row = _Row(inputs.rows, outputs, *found, team, batch)
+            if whole:
+                row.round_whole(pl.cdiv(strips, batch), largest_smem)
+            else:
+                row.round_share(share, group or width, inputs.input_scales)
 
-    types = (
-        jax.ShapeDtypeStruct((count, width), E4M3),
-        jax.ShapeDtypeStruct((count, group_count(width, group)), jnp.float32),
+    return launch(
+        body,
+        inputs,
+        rounded_types(count, width, group),
+        plgpu.SMEM((WARPS,), jnp.float32) if team > WARP else None,
+        name="quantize",
+        target=target,
+        blocks=runs * blocks,
     )
-    return launch(body, inputs, types, name="quantize", target=target, blocks=runs * blocks)
-
-
-class _Piece(NamedTuple):
-    col: Array
-    live: Array
-    values: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
-    """One row, as a warp rounds it."""
+    """One row, as a `team` of threads rounds it: a warp, or all four."""
 
-    inputs: _Inputs
+    rows: Ref
     outputs: tuple[Ref, Ref]
     index: Array
     live: Array
+    team: int
     batch: int
 
-    def round_groups(self, share: Array, group: int) -> None:
+    def round_share(self, share: Array, group: int, input_scales: list[Ref]) -> None:
+        statics = [intrinsics.load(scale, 0) for scale in input_scales]
         for piece in self._load(share):
-            scale = self._scale(functools.partial(jnp.abs, piece.values), group // _PIECE)
-            number, within = divide(piece.col, group)
-            self._store_scale(number, scale, piece.live & (within == 0))
-            self._store(piece, _inverse(scale))
+            scale = functools.reduce(jnp.maximum, statics) if statics else piece.scale(group)
+            piece.store(self.outputs, scale, group)
 
-    def round_whole(self, batches: int) -> None:
-        def widen(number: Array, largest: Array) -> Array:
-            sizes = [jnp.abs(piece.values) for piece in self._load(number)]
-            return functools.reduce(jnp.maximum, sizes, largest)
+    def round_whole(self, batches: int, largest_smem: Ref) -> None:
+        def widen(pieces: list[Piece], largest: Array) -> Array:
+            return functools.reduce(jnp.maximum, [jnp.abs(p.values) for p in pieces], largest)
 
-        zeros = intrinsics.pack([jnp.float32(0)] * _PIECE)
-        scale = self._scale(lambda: lax.fori_loop(0, batches, widen, zeros), WARP)
-        self._store_scale(0, scale, self.live & (warp_and_lane()[1] == 0))
-        inverse = _inverse(scale)
+        def store(pieces: list[Piece]) -> None:
+            for piece in pieces:
+                piece.store(self.outputs, scale, self.rows.shape[1])
 
-        @pl.loop(0, batches)
-        def _(number: Array) -> None:
-            for piece in self._load(number):
-                self._store(piece, inverse)
+        # The first batch stays in registers, and the others are read twice.
+        kept = self._load(0)
+        largest = widen(kept[1:], jnp.abs(kept[0].values))
+        largest = lax.fori_loop(1, batches, lambda i, most: widen(self._load(i), most), largest)
+        scale = kept[0]._replace(values=largest).scale(WARP * _PIECE)
+        if self.team > WARP:
+            warp, lane = warp_and_lane()
+            intrinsics.sync_threads()  # Every thread has read the previous row's.
+            intrinsics.assign(largest_smem, warp, value=scale, where=lane == 0)
+            intrinsics.sync_threads()
+            scales = intrinsics.unpack(intrinsics.load(largest_smem, 0, width=WARPS))
+            scale = functools.reduce(jnp.maximum, scales)
+        store(kept)
+        pl.loop(1, batches)(lambda i: store(self._load(i)))
 
-    def _load(self, number: Array) -> list[_Piece]:
-        rows, first = self.inputs.rows, number * (self.batch * _STRIP) + warp_and_lane()[1] * _PIECE
+    def _load(self, number: Array | int) -> list[Piece]:
+        strip, place = self.team * _PIECE, divide(intrinsics.thread_index(), self.team)[1]
 
-        def piece(col: Array) -> _Piece:
-            live = self.live & (col < rows.shape[1])
-            return _Piece(
-                col, live, intrinsics.load(rows, self.index, col, where=live, width=_PIECE)
-            )
+        def piece(col: Array) -> Piece:
+            live = self.live & (col < self.rows.shape[1])
+            values = intrinsics.load(self.rows, self.index, col, where=live, width=_PIECE)
+            return Piece(self.index, col, live, values)
 
-        return [piece(first + strip * _STRIP) for strip in range(self.batch)]
-
-    def _scale(self, sizes: Callable[[], Array], lanes: int) -> Array:
-        """For the `sizes` that a run of `lanes` threads hold."""
-        if statics := self.inputs.input_scales:
-            return functools.reduce(jnp.maximum, [intrinsics.load(s, 0) for s in statics])
-        return across_lanes(jnp.maximum, intrinsics.unpack(sizes()), lanes) * (1 / LARGEST)
-
-    def _store_scale(self, number: Array | int, scale: Array, where: Array) -> None:
-        intrinsics.store(self.outputs[1], self.index, number, value=scale, where=where)
-
-    def _store(self, piece: _Piece, inverse: Array) -> None:
-        values, place = piece.values * inverse, (self.index, piece.col)
-        intrinsics.store(self.outputs[0], *place, value=values, where=piece.live, run=8)
-
-
-def _inverse(scale: Array) -> Array:
-    return jnp.where(jnp.abs(scale) < jnp.finfo(jnp.float32).tiny, 0, 1 / scale)
+        first = number * (self.batch * strip) + place * _PIECE
+        return [piece(first + i * strip) for i in range(self.batch)]
