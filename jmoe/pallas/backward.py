@@ -124,7 +124,8 @@ class _Layer:
         """The GEMM for `d_rows`, and `d_pre` as the adapters shrink it."""
         rows = Rows(self.derived.d_pre)
         weights = transposed_weights(w1_arrays(self.experts), self.experts.layout)
-        inputs = Inputs(rows, weights, self.groups, Store())
+        places = self.plan.row_of_pair, self.operands.live_tokens
+        inputs = Inputs(rows, weights, self.groups, Store(), upcoming=places)
         if self.wanted & ({"x", "weights", "logits"} if self.early else {"x"}):
             return self.adapters.add_to(inputs, "up", rows, keep="a1" in self.wanted)
         return inputs, self.adapters.shrink("up", rows)

@@ -25,7 +25,10 @@ class Terms(NamedTuple):
 
 
 def combine(terms: Terms, tokens: int, target: Target) -> Array:
-    """Sums in float32 and in order of choice. A dropped pair's weight is never read."""
+    """Sums in float32 and in order of choice. A dropped pair's weight is never read.
+
+    `row_of_pair` and `live_tokens` are read early, so the GEMM of the rows must be given them too.
+    """
     width, top_k = terms.rows.shape[1], len(terms.rows) // tokens
     strips = pl.cdiv(width, WARP * _PIECE)  # A warp takes one strip of one token.
     batch = min(top_k, _BATCH)
@@ -34,9 +37,10 @@ def combine(terms: Terms, tokens: int, target: Target) -> Array:
         warp, lane = warp_and_lane()
         token, strip = divide(block_index() * WARPS + warp, strips)
         col = (strip * WARP + lane) * _PIECE
-        single = terms.row_of_pair.resolve() if isinstance(terms.row_of_pair, Token) else None
-        intrinsics.follow_previous_kernel()
-        live = (token < live_count(terms.live_tokens, tokens)) & (col < width)
+        live, single = (token < live_count(terms.live_tokens, tokens)) & (col < width), None
+        if isinstance(terms.row_of_pair, Token):
+            expert, weight = terms.row_of_pair.resolve()
+            single = expert, weight()
 
         def row_of(choice: Array) -> Array:
             where = live & (choice < top_k)
@@ -53,12 +57,15 @@ def combine(terms: Terms, tokens: int, target: Target) -> Array:
                 return values
             return values * intrinsics.load(terms.weights, token, choice, where=row >= 0)
 
-        def add_batch(step: Array, total: Array) -> Array:
-            choices = [step * batch + i for i in range(batch)]
-            return sum(map(term, choices, [*map(row_of, choices)]), start=total)
+        def add_batch(step: Array | int, total: Array, first: bool = False) -> Array:
+            choices = [jnp.int32(step * batch + i) for i in range(batch)]
+            rows = [*map(row_of, choices)]
+            if first:
+                intrinsics.follow_previous_kernel()
+            return sum(map(term, choices, rows), start=total)
 
-        zeros = intrinsics.pack([jnp.float32(0)] * _PIECE)
-        total = lax.fori_loop(0, pl.cdiv(top_k, batch), add_batch, zeros)
+        total = add_batch(0, intrinsics.pack([jnp.float32(0)] * _PIECE), first=True)
+        total = lax.fori_loop(1, pl.cdiv(top_k, batch), add_batch, total)
         intrinsics.store(out_gmem, token, col, value=total, where=live, run=8)
 
     out_type = jax.ShapeDtypeStruct((tokens, width), terms.rows.dtype)

@@ -5,13 +5,13 @@ import statistics
 from typing import NamedTuple
 
 from jmoe.device import H100
-from jmoe.pallas.tactic import Shape
+from jmoe.pallas.tactic import Shape, rounds_result
 from jmoe.pallas.tile import MMA_M, Tile, weight_bits
 from jmoe.problem import Problem
 
 
 class Rates(NamedTuple):
-    """Fitted to the times of some 250 tiles on an H100 and an H200."""
+    """Fitted to kernels' times on the benchmark's models: on an H100, and in bf16 an H200 too."""
 
     block: float = 1.5e5  # Bytes that one SM can draw.
     latency: float = 1.0  # From a stage's release until it is full again.
@@ -23,9 +23,16 @@ class Rates(NamedTuple):
     epilogue: float = 9e3  # Elements that one consumer unloads.
     gather: float = 8e4  # Bytes of a weight gradient's factor that cp.async brings.
     share: float = 6e4  # Bytes from L2 for each SM, when all of them draw on it.
-    decode: float = 6e4  # Weights that one SM can issue the decoding of.
+    decode: float = 8e4  # Weights that one SM can issue the decoding of.
     stall: float = 1.1  # What a lone consumer's stalls add to that. More consumers hide them.
-    produce: float = 0.27  # The producer's time for a stage with scales.
+    scales: float = 0.095  # A stage's wait for its scales, before any decoding.
+    sliver: float = 1.2  # DRAM's time for runs of less than a cache line, over that for a line.
+    produce: float = 0.27  # The producer's time for a stage of fp8.
+    alone: float = 1.25  # What an fp8 step takes more where no other consumer's wgmmas fill in,
+    columns: float = 1.08  # where a thread loads the block scales of a quarter of the tokens,
+    coupled: float = 1.07  # and where the blocks of a cluster wait for each other.
+    drift: float = 0.2  # `reread` for fp8, whose tiles of different heights drift further apart.
+    rounding: float = 2e6  # Hidden elements whose rounding in the epilogue saves a microsecond.
     blend: float = 4.0  # The norm that joins two limits, since neither hides the other entirely.
 
 
@@ -63,7 +70,10 @@ def estimate(problem: Problem, shape: Shape, tile: Tile, rates: Rates = RATES) -
     memory = load.dram_bytes * load.waste / load.tiles / bandwidth
     tail = blend(busy, last * memory) if last else 0
     # Blocks never finish together, and the longer a tile takes the further apart they are.
-    return (waves + 0.1) * blend(busy, cores * memory) + tail + tile.turns * unload
+    time = (waves + 0.1) * blend(busy, cores * memory) + tail + tile.turns * unload
+    if shape.rounds and not rounds_result(shape, tile):
+        time += problem.rows_per_expert * problem.experts * shape.outputs / rates.rounding
+    return time
 
 
 def _step_time(shape: Shape, tile: Tile, height: float, rates: Rates) -> float:
@@ -78,12 +88,14 @@ def _step_time(shape: Shape, tile: Tile, height: float, rates: Rates) -> float:
         time += rows * (tile.rows if is_down else tile.span) / rates.gather
     if shape.for_weights:
         return max(time, cached / rates.share)
-    if shape.fp8:  # A consumer adds up its product while another's wgmmas run, if there is one.
-        time *= (1.45 if tile.sharers == 1 else 1.1) * (1.07 if tile.cluster > 1 else 1)
-        return max(time, rates.produce)
+    if shape.fp8:
+        time *= rates.alone if tile.sharers == 1 else 1
+        time *= rates.columns if shape.scaled_by_step and not tile.swapped else 1
+        return max(time * (rates.coupled if tile.cluster > 1 else 1), rates.produce)
     if shape.decoded:
         decoded = tile.span * tile.depth * (2 if shape.transposed else 1)
-        return math.hypot(time, decoded / rates.decode * (1 + rates.stall / tile.sharers))
+        decoding = decoded / rates.decode * (1 + rates.stall / tile.sharers) + rates.scales
+        return math.hypot(time, decoding)
     return time
 
 
@@ -104,9 +116,8 @@ def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
     height = tile.grain * max(mean_count(tile.grain) / row_tiles, 1)
     run: float = tile.depth if shape.layout == "out_in" else tile.span / shape.parts
     tiles = groups * row_tiles * math.ceil(outputs / tile.span)
-    # fp8 tiles of different heights drift further apart.
-    reread = 1 if shape.fp8 and streams(problem, tile, outputs) else rates.reread
-    waste = 1 + rates.burst * 2 / size / run + reread * (1 - tile.cluster / row_tiles)
+    reread = (rates.drift if shape.fp8 else rates.reread) * (1 - tile.cluster / row_tiles)
+    waste = (1 + rates.burst * 2 / size / run + reread) * (rates.sliver if size * run < 128 else 1)
     return _Load(tiles, math.ceil(inputs / tile.depth), height, moved, waste)
 
 
@@ -116,7 +127,7 @@ def _element_bytes(shape: Shape) -> tuple[float, float]:
 
 
 def streams(problem: Problem, tile: Tile, outputs: int) -> bool:
-    """Whether L2 should evict a GEMM's weights first: they are barely reused, and its result fits.
+    """Whether L2 should evict first the weights that only one tile reads, to keep the result.
 
     A larger result is written back less efficiently when it is allowed to fill the cache.
     """

@@ -22,7 +22,7 @@ from jmoe.pallas.quant.table import Table
 from jmoe.pallas.rows import Rows, RowWeights
 from jmoe.pallas.schedule import Groups
 from jmoe.pallas.single import Token, is_single
-from jmoe.pallas.tactic import LayerTactic, MatmulTactic, rounds_hidden
+from jmoe.pallas.tactic import LayerTactic, MatmulTactic, rounds_result, shapes
 from jmoe.problem import Problem
 from jmoe.quant.fp8 import BLOCK
 from jmoe.routing import Routing
@@ -68,7 +68,7 @@ def _project(
     live, gathered = Live(len(x), operands.live_tokens), Rows(x, order.pair_of_row, problem.top_k)
     tokens = rows_for(w1_arrays(experts), gathered, live, target, upcoming=(w1, order.groups))
     affine = Affine(experts.bias1, on_input, gating.offsets)
-    rounds = not keep and rounds_hidden(problem, tactic.up)
+    rounds = not keep and rounds_result(shapes(problem)["up"], tactic.up)
     epilogue = ActivateAndRound(gating, x.dtype) if rounds else Activate(gating, keep)
     up = Inputs(tokens, w1, order.groups, epilogue, affine, upcoming=w2)
     if tokens is not gathered:
@@ -81,7 +81,8 @@ def _project(
     else:
         live = dataclasses.replace(live, row_of_pair=order.row_of_pair)
         rows, pre_activation = rows_for([experts.w2], Rows(hidden), live, target), beside
-    down = Inputs(rows, w2, order.groups, Store(), Affine(experts.bias2), early="weights")
+    places = order.row_of_pair, operands.live_tokens
+    down = Inputs(rows, w2, order.groups, Store(), Affine(experts.bias2), places, early="weights")
     down, shrunk2 = adapters.add_to(down, "down", Rows(hidden), keep)
     y = gemm(down, tactic.down, x.dtype, target, "down")
     return y, pre_activation, (shrunk1, shrunk2)

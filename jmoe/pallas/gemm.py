@@ -38,8 +38,8 @@ class Inputs:
     """`early` says how far the kernel may get while the one before it still runs.
 
     "weights" are loaded safely if they and the groups were inputs of that one too. The "product" is
-    if all but the epilogue's arrays were. `upcoming` is never read. It makes the next GEMM's
-    weights such an input, whatever order XLA would have chosen.
+    if all but the epilogue's arrays were. `upcoming` is never read. It makes what the next
+    kernel reads early such an input, whatever order XLA would have chosen.
     """
 
     rows: Rows
@@ -47,7 +47,7 @@ class Inputs:
     groups: Groups | Token
     epilogue: Epilogue
     affine: Affine = dataclasses.field(default_factory=Affine)
-    upcoming: Weights | None = None
+    upcoming: Any = None
     early: Literal["weights", "product"] | None = static(default=None)
 
 

@@ -42,23 +42,22 @@ def route_tokens(
     inputs: RouteOperands, outputs: Routing, first: Array, ids_smem: Ref | None = None
 ) -> None:
     """Routes the four tokens from `first`. `ids_smem` gets a copy of the ids."""
-    (token, weights, ids), top_k = choose(inputs, first), inputs.router.top_k
+    token, top_k = TokenLogits(inputs, first), inputs.router.top_k
+    ids = best_experts(token)
+    weights, ids = token.scaled_weights(ids), [jnp.where(token.routed, id_, -1) for id_ in ids]
     for rank, weight, id_ in zip(spread_indices(top_k), weights, ids, strict=True):
         results = (outputs.weights, weight), (outputs.ids, id_)
         for ref, value in results if ids_smem is None else (*results, (ids_smem, id_)):
             intrinsics.store(ref, token.index, rank, value=value, where=token.live & (rank < top_k))
 
 
-def choose(inputs: RouteOperands, first: Array) -> tuple["TokenLogits", Spread, Spread]:
-    """This warp's token of the four from `first`, and the weights and ids of its choices."""
-    router, token = inputs.router, TokenLogits(inputs, first)
-    candidates = zip(token.experts, _keys(token), strict=True)
+def best_experts(token: "TokenLogits") -> Spread:
+    """The token's choices, which are in range even if it is not routed."""
+    router, candidates = token.router, zip(token.experts, _keys(token), strict=True)
     keys = [jnp.where(token.holds(expert), key, _ABSENT) for expert, key in candidates]
     if router.groups > router.top_groups:
         keys = _keep_best_groups(keys, router, token.count)
-    ids, _ = _take_best(keys, router.top_k)
-    weights = [jnp.where(token.routed, router.scale * weight, 0) for weight in token.weights(ids)]
-    return token, weights, [jnp.where(token.routed, id_, -1) for id_ in ids]
+    return _take_best(keys, router.top_k)[0]
 
 
 def spread_indices(count: int) -> Spread:
@@ -78,8 +77,10 @@ class TokenLogits:
             self.routed = intrinsics.load(inputs.mask, self.index, where=self.live) != 0
         self.experts = spread_indices(self.count)
         self.logits = self._at(self.experts, [self.holds(e) for e in self.experts])
-        if self.router.score == "softmax":
-            self._softmax = _Softmax(self.logits)
+
+    @functools.cached_property
+    def _softmax(self) -> "_Softmax":
+        return _Softmax(self.logits)
 
     def holds(self, expert: Array) -> Array:
         return expert < self.count
@@ -99,6 +100,9 @@ class TokenLogits:
             return [self.score(logit) for logit in self.chosen(ids)]
         logs = [scores.log_score(self.router.score, logit) for logit in self.chosen(ids)]
         return [*map(_Softmax(logs), logs)]
+
+    def scaled_weights(self, ids: Spread) -> Spread:
+        return [jnp.where(self.routed, self.router.scale * w, 0) for w in self.weights(ids)]
 
     def _at(self, experts: Spread, wanted: Spread) -> Spread:
         logits = [

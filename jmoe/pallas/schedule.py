@@ -76,6 +76,7 @@ class Work(NamedTuple):
     first_row: Array
     live_rows: Array
     col_tile: Array
+    sole: Array | bool = True  # Whether no other cluster reads these weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +124,7 @@ class Schedule:
         offset = grain * (share * least + jnp.minimum(share, spare))
         height = grain * jnp.where(share < spare, least + 1, least)
         first = self.groups.first_row(group, start) + offset
-        return Work(group, first, jnp.clip(size - offset, 0, height), col_tile)
+        return Work(group, first, jnp.clip(size - offset, 0, height), col_tile, row_tiles == 1)
 
 
 def banded(place: Array, row_tiles: Array | int, col_tiles: int) -> tuple[Array, Array]:

@@ -4,6 +4,8 @@ Routing it takes less time than a launch, so each kernel does that for itself.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -17,7 +19,7 @@ from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import WARP, Ref
 from jmoe.pallas.launch import block_index, cluster_rank
 from jmoe.pallas.plan import held_here
-from jmoe.pallas.route import choose
+from jmoe.pallas.route import TokenLogits, best_experts
 from jmoe.pallas.schedule import Schedule, Work
 from jmoe.pallas.tile import Tile
 from jmoe.pallas.warp import divide, live_count, warp_and_lane
@@ -55,16 +57,23 @@ class Token:
     def groups(self) -> "Token":
         return self
 
-    def resolve(self) -> tuple[Array, Array]:
-        """In lane l of every warp: the expert held here for choice l, or -1, and its weight."""
-        warp, lane = warp_and_lane()
+    def resolve(self) -> tuple[Array, Callable[[], Array]]:
+        """In lane l of every warp: the expert held here for choice l, or -1, and its weight.
+
+        The weight is made only on demand, since a GEMM's first loads would wait for it.
+        """
+        routing, (warp, lane) = self.routing, warp_and_lane()
         live = lane < live_count(self.live_tokens, 1) * self.count
-        if isinstance(self.routing, Routing):
-            weight, id_ = (intrinsics.load(array, 0, lane, where=live) for array in self.routing)
-        else:
-            _, [weight], [id_] = choose(self.routing._replace(live_tokens=self.live_tokens), -warp)
-        [expert] = held_here([id_], [live], self.expert_map, self.experts)
-        return expert, weight
+
+        def held(id_: Array, where: Array) -> Array:
+            return held_here([id_], [where], self.expert_map, self.experts)[0]
+
+        if isinstance(routing, Routing):
+            load = functools.partial(intrinsics.load, where=live)
+            return held(load(routing.ids, 0, lane), live), lambda: load(routing.weights, 0, lane)
+        token = TokenLogits(routing._replace(live_tokens=self.live_tokens), -warp)
+        ids = best_experts(token)
+        return held(ids[0], live & token.routed), lambda: token.scaled_weights(ids)[0]
 
     def table_type(self) -> Ref:
         return plgpu.SMEM((self.count + 1,), jnp.int32)

@@ -59,6 +59,7 @@ class Shape(NamedTuple):
     scheme: Scheme | None = None
     scaled_by_step: bool = False  # Whether fp8 rows have a scale for each step.
     affine: bool = False  # Whether there is a bias, or a weight for each row.
+    rounds: bool = False  # Whether the epilogue could round the result to block fp8.
     gathered: str | None = None  # Which of a weight gradient's two factors has a row a token.
 
     @property
@@ -95,7 +96,8 @@ def shapes(problem: Problem) -> dict[str, Shape]:
         steps = [bool(scheme and scheme.group) for scheme in (problem.x_format or first, second)]
         up = Shape(model, outputs // parts, layout1, parts, scheme=first, scaled_by_step=steps[0])
         down = Shape(hidden, model, layout2, scheme=second, scaled_by_step=steps[1])
-        up = up._replace(affine=problem.bias1 or problem.weight_on_input)
+        rounds = _rounds_by_block(problem) and problem.gate != "interleaved"
+        up = up._replace(affine=problem.bias1 or problem.weight_on_input, rounds=rounds)
         down = down._replace(affine=problem.bias2)
         return {"up": up, "down": down} if problem.op == "experts" else {"tile": up}
     up = Shape(outputs // arrays, model, other_layout(layout1), segments=arrays, scheme=first)
@@ -108,15 +110,15 @@ def shapes(problem: Problem) -> dict[str, Shape]:
     return {"up": up, "down": down, "w1": w1, "w2": w2}
 
 
-def rounds_hidden(problem: Problem, up: Tile) -> bool:
-    """Whether the up GEMM can itself round the hidden rows to fp8, which saves a pass over them.
+def _rounds_by_block(problem: Problem) -> bool:
+    """Whether the hidden rows are wanted only in fp8, with a scale for each block of columns."""
+    second = problem.w2_format
+    return bool(second and second.fp8 and second.group and not second.static and not problem.rank2)
 
-    A consumer must hold a whole block of their columns, and no adapter may want them unrounded.
-    """
-    second, parts = problem.w2_format, shapes(problem)["up"].parts
-    if second is None or not (second.fp8 and second.group) or second.static or problem.rank2:
-        return False
-    return up.swapped and problem.gate != "interleaved" and up.span >= parts * second.group
+
+def rounds_result(shape: Shape, tile: Tile) -> bool:
+    """Whether the GEMM saves a pass by rounding its own result. A consumer must hold a block."""
+    return shape.rounds and tile.swapped and tile.span >= shape.parts * FP8_DEPTH
 
 
 def illegal(problem: Problem, tactic: Any) -> str | None:

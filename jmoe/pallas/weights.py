@@ -50,7 +50,7 @@ class Weights(abc.ABC):
 
     parts: tuple[Part, ...]
     width: int = static()  # Outputs in each part.
-    streamed: bool = static()  # Whether L2 should keep other data in preference.
+    streamed: bool = static()  # Whether L2 should evict first those that only one tile reads.
 
     def stage_count(self, tile: Tile, groups: int) -> int:
         return tile.stages(groups)
@@ -67,13 +67,12 @@ class Weights(abc.ABC):
     def multiply(self, run: Pass) -> list[Array]:
         """The product in float32, as [64 outputs, height] blocks."""
 
-
-def copy_box(source: Ref, target: Ref, full: Ref, tile: Tile, streamed: bool) -> None:
-    """Starts a TMA copy, to every block of the cluster."""
-    multicast = "cluster" if tile.cluster > 1 else None
-    plgpu.copy_gmem_to_smem(source, target, full, collective_axes=multicast)
-    if streamed:
-        intrinsics.mark_last_copy_streamed()
+    def _copy_box(self, tile: Tile, work: Work, source: Ref, target: Ref, full: Ref) -> None:
+        """Starts a TMA copy, to every block of the cluster."""
+        multicast = "cluster" if tile.cluster > 1 else None
+        plgpu.copy_gmem_to_smem(source, target, full, collective_axes=multicast)
+        if self.streamed:
+            intrinsics.mark_last_copy_streamed(work.sole)
 
 
 @jax.tree_util.register_dataclass
@@ -100,7 +99,7 @@ class DenseWeights(Weights):
             else:
                 source = matrix.at[work.group, outputs, inputs]
                 target = stage.at[pl.ds(i * share, share)]
-            copy_box(source, target, full, tile, self.streamed)
+            self._copy_box(tile, work, source, target, full)
 
         for i, part in enumerate(self.parts):
             length = in_out(part.segments[0], self.layout)[0]

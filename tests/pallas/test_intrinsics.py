@@ -172,7 +172,7 @@ def test_rows_are_gathered_multiplied_and_transposed(interpret):
         row, piece = warp.divide(intrinsics.thread_index(), 8)
         zero, one = jnp.int32(0), jnp.int32(1)
         plgpu.copy_gmem_to_smem(w_gmem, w_smem, full.at[1])
-        intrinsics.mark_last_copy_streamed()
+        intrinsics.mark_last_copy_streamed(True)
         sources = [intrinsics.load(rows_gmem, row + first) for first in (0, 16)]
         intrinsics.gather_rows(x_gmem, sources, zero + 128, x_smem, one, zero_fill=True)
         intrinsics.arrive_when_gathered(full, one)

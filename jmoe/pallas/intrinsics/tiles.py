@@ -257,16 +257,18 @@ def _permuted(row: Array, col: Array) -> Array:
     return col ^ ((row & 7) << 3)
 
 
-@with_twin(lambda: None)
-def mark_last_copy_streamed() -> None:
-    """Lets L2 evict first what the TMA copy just before this call reads."""
+@with_twin(lambda where: None)
+def mark_last_copy_streamed(where: Any) -> None:
+    """Lets L2 evict first what the TMA copy just before this call reads, `where` that is true."""
 
-    def build() -> None:
+    def build(where: ir.Value) -> None:
         block = ir.InsertionPoint.current.block
         copy: Any = [*filter(_is_tensor_load, block.operations)][-1]
-        [policy] = ptx(
-            "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", results=[int_type(64)]
-        )
+        policies = [
+            ptx(f"createpolicy.fractional.L2::evict_{order}.b64 $0, 1.0;", results=[int_type(64)])
+            for order in ("first", "normal")
+        ]
+        policy = arith.select(where, policies[0][0], policies[1][0])
         if isinstance(copy, llvm.InlineAsmOp):
             instruction, operands = copy.asm_string.value.removesuffix(";").split(" [", 1)
             text = f"{instruction}.L2::cache_hint [{operands}, ${len(copy.operands)};"
@@ -284,7 +286,7 @@ def mark_last_copy_streamed() -> None:
             )
         copy.erase()
 
-    emit(build)
+    emit(build, where)
 
 
 def _is_tensor_load(op: Any) -> bool:

@@ -13,7 +13,7 @@ _MOST_HELD = 64  # Rows times warpgroups.
 _SORT_BYTES = 16e6  # Reading so much of the factors again costs as much as sorting the rows.
 _MOST_SINGLES = 4096  # A block for each pair, even one that is dropped, then costs more too.
 _PREFETCH_BYTES = 12e6  # More than this is bound by bandwidth, and would crowd L2.
-_SPAN = 512  # Outputs that a warpgroup expands at once.
+_SPAN = 256  # The fewest outputs that are worth a warpgroup of their own.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from jmoe.pallas.schedule import Work
 from jmoe.pallas.tile import Tile, weight_bits
 from jmoe.pallas.vectors import ByOutput, offset_of
 from jmoe.pallas.warp import divide
-from jmoe.pallas.weights import Part, Pass, Weights, copy_box
+from jmoe.pallas.weights import Part, Pass, Weights
 from jmoe.quant.format import Scheme
 from jmoe.quant.weight import QuantizedWeight
 
@@ -76,7 +76,7 @@ class StoredWeights(Weights):
             cols = pl.ds(self._bytes(col), self._bytes(breadth))
             source = stored.values.at[work.group, pl.ds(row, share), cols]
             target = values_smem.at[slot, pl.ds(i * share, share)]
-            copy_box(source, target, full, tile, self.streamed)
+            self._copy_box(tile, work, source, target, full)
             for table, smem in zip(self._staged(stored), tables_smem, strict=True):
                 count = share // table.grain
                 for place in (intrinsics.thread_index() + t for t in range(0, count, THREADS)):
