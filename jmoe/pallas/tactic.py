@@ -160,6 +160,8 @@ def illegal_tile(tile: Any, shape: Shape, groups: int) -> str | None:
         return f"a tile of {share} outputs is wider than the {shape.outputs} of the weights"
     if tile.rows * tile.cols > 160 * 128:
         return "its accumulators would spill from the registers"
+    if tile.depth > 256 and not shape.fp8:
+        return f"depth={tile.depth} is for fp8"
     if tile.turns and tile.consumers != 2:
         return "taking turns needs two consumers"
     if tile.consumers == 4 and not (shape.decoded and tile.rows <= 64 and tile.cols == MMA_M):

@@ -259,6 +259,11 @@ def test_rows_are_rounded_to_the_nearest_fp8(interpret, format, width):
     assert_same_bits(found, (values.astype(E4M3), scales))
 
 
+def test_transposed_weights_take_no_stage_past_the_height_of_a_tma_box():
+    shape = Shape(1024, 1024, "in_out", scheme=Scheme("int4"))
+    assert "is for fp8" in illegal_tile(Tile(16, 64, depth=512), shape, 4)
+
+
 @functools.cache
 def small_problem(variant, gate):
     case = make_case(1, model=320, hidden=320, count=1, router=jmoe.Router(1), gate=gate)
