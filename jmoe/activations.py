@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
+from jmoe import jaxprs
 from jmoe.checks import coerce
 
 
@@ -58,7 +58,6 @@ _ELEMENTWISE = frozenset(
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
     xor""".split()  # noqa: SIM905
 )
-CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat", "remat2"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,26 +90,13 @@ def resolve(spec: ActivationSpec, gated: bool) -> Activation:
         name = f"swiglu({function.alpha},{function.beta},{function.limit})"
         return Activation(name, gated, function, spec)
     jaxpr = _trace(function, gated)
-    return Activation(f"user:{_digest(jaxpr)}", gated, functools.partial(_apply, function), spec)
+    return Activation(
+        f"user:{jaxprs.digest(jaxpr)}", gated, functools.partial(_apply, function), spec
+    )
 
 
 def _apply(function: Callable[..., Array], *operands: Array) -> Array:
     return function(*operands).astype(jnp.float32)
-
-
-def equations(
-    jaxpr: core.Jaxpr, whole: Callable[[core.JaxprEqn], bool] = lambda _: False
-) -> Iterator[core.JaxprEqn]:
-    """The equations of `jaxpr`, with calls replaced by those that they hold, unless `whole`."""
-    for equation in jaxpr.eqns:
-        if equation.primitive.name in CALLS and not whole(equation):
-            yield from equations(callee(equation), whole)
-        else:
-            yield equation
-
-
-def callee(equation: core.JaxprEqn) -> core.Jaxpr:
-    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
 def _trace(function: Callable[..., Array], gated: bool) -> core.Jaxpr:
@@ -130,33 +116,9 @@ def _trace(function: Callable[..., Array], gated: bool) -> core.Jaxpr:
             raise ValueError(
                 "activation closes over an array or a traced value. It may hold only numbers."
             )
-    for equation in equations(jaxpr):
+    for equation in jaxprs.equations(jaxpr):
         name = equation.primitive.name
         fills = name == "broadcast_in_dim" and not equation.params["broadcast_dimensions"]
         if name not in _ELEMENTWISE and not fills:
             raise ValueError(f"activation must be elementwise, but it uses `{name}`.")
     return jaxpr
-
-
-def _digest(jaxpr: core.Jaxpr) -> str:
-    """A hash of the computation that is the same in every process."""
-
-    def describe(atom: core.Var | core.Literal) -> object:
-        if isinstance(atom, core.Literal):
-            return float(atom.val).hex()
-        return numbers.setdefault(atom, len(numbers))
-
-    def walk(jaxpr: core.Jaxpr) -> list[object]:
-        lines: list[object] = [[float(constant).hex() for constant in jaxpr.consts]]
-        lines.append([describe(var) for var in (*jaxpr.constvars, *jaxpr.invars)])
-        for equation in jaxpr.eqns:
-            name = equation.primitive.name
-            if name in CALLS:
-                details: object = walk(callee(equation))
-            else:
-                details = sorted((k, str(v)) for k, v in equation.params.items() if k != "sharding")
-            lines.append((name, details, [*map(describe, (*equation.invars, *equation.outvars))]))
-        return [*lines, [describe(var) for var in jaxpr.outvars]]
-
-    numbers: dict[core.Var, int] = {}
-    return hashlib.sha256(repr(walk(jaxpr)).encode()).hexdigest()[:16]

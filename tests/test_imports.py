@@ -14,7 +14,7 @@ ROOT = Path(jmoe.__file__).parent
 # A module may import from its own layer and from those above it in this list.
 LAYERS = [
     {"version"},
-    {"checks"},
+    {"checks", "jaxprs"},
     {"quant"},
     {"scores", "activations", "routing", "experts", "lora", "device", "problem", "operands"},
     {"arguments"},

@@ -8,14 +8,13 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas import intrinsics
-from jmoe.pallas.intrinsics import ROW_THREADS, SLAB_ROWS, SPAN, Ref
+from jmoe.pallas.intrinsics import PIECE, ROW_THREADS, SLAB_ROWS, SPAN, Ref
 from jmoe.pallas.launch import Target, block_index, launch
 from jmoe.pallas.rows import Rows, RowWeights, slab_places
 from jmoe.pallas.schedule import Groups
 from jmoe.pallas.warp import divide, divide_up
 
 _HEIGHT = 8 * SLAB_ROWS  # Rows that a block keeps in flight.
-_PIECE = SPAN // ROW_THREADS
 
 
 def bias_gradient(
@@ -38,20 +37,20 @@ def bias_gradient(
             places = slab_places(_HEIGHT)
             sources = rows.sources(rows.look_up(first, end - first, places), end - first, places)
             for slab, source in enumerate(sources):
-                col, live = span * SPAN + piece * _PIECE, source >= 0
-                values = intrinsics.load(rows.array, source, col, where=live, width=_PIECE)
+                col, live = span * SPAN + piece * PIECE, source >= 0
+                values = intrinsics.load(rows.array, source, col, where=live, width=PIECE)
                 if row_weights is not None:
                     values *= row_weights.at(first + slab * SLAB_ROWS + place, live)
                 total += values
             return total
 
-        zeros = intrinsics.pack([jnp.float32(0)] * _PIECE)
+        zeros = intrinsics.zeros(PIECE)
         total = lax.fori_loop(0, divide_up(end - start, _HEIGHT), add_rows, zeros)
-        intrinsics.assign(sums_smem, place, piece * _PIECE, value=total, where=True)
+        intrinsics.assign(sums_smem, place, piece * PIECE, value=total, where=True)
         intrinsics.sync_threads()
-        col, where = thread * _PIECE, thread < ROW_THREADS
+        col, where = thread * PIECE, thread < ROW_THREADS
         sums = [
-            intrinsics.load(sums_smem, i, col, where=where, width=_PIECE) for i in range(SLAB_ROWS)
+            intrinsics.load(sums_smem, i, col, where=where, width=PIECE) for i in range(SLAB_ROWS)
         ]
         intrinsics.store(
             out_gmem, group, span * SPAN + col, value=sum(sums), where=where, run=ROW_THREADS

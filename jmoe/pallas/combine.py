@@ -8,12 +8,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jmoe.pallas import intrinsics
-from jmoe.pallas.intrinsics import WARP, WARPS, Ref
+from jmoe.pallas.intrinsics import PIECE, WARP, WARPS, Ref
 from jmoe.pallas.launch import Target, block_index, launch
 from jmoe.pallas.single import Token
 from jmoe.pallas.warp import divide, live_count, warp_and_lane
 
-_PIECE = 8  # Elements in a thread's 16 bytes.
 _BATCH = 8  # Rows that a thread keeps in flight.
 
 
@@ -30,13 +29,13 @@ def combine(terms: Terms, tokens: int, target: Target) -> Array:
     `row_of_pair` and `live_tokens` are read early, so the GEMM of the rows must be given them too.
     """
     width, top_k = terms.rows.shape[1], len(terms.rows) // tokens
-    strips = pl.cdiv(width, WARP * _PIECE)  # A warp takes one strip of one token.
+    strips = pl.cdiv(width, WARP * PIECE)  # A warp takes one strip of one token.
     batch = min(top_k, _BATCH)
 
     def body(terms: Terms, out_gmem: Ref, _: object) -> None:
         warp, lane = warp_and_lane()
         token, strip = divide(block_index() * WARPS + warp, strips)
-        col = (strip * WARP + lane) * _PIECE
+        col = (strip * WARP + lane) * PIECE
         live, single = (token < live_count(terms.live_tokens, tokens)) & (col < width), None
         if isinstance(terms.row_of_pair, Token):
             expert, weight = terms.row_of_pair.resolve()
@@ -50,7 +49,7 @@ def combine(terms: Terms, tokens: int, target: Target) -> Array:
             return jnp.where(where, row, -1)
 
         def term(choice: Array, row: Array) -> Array:
-            values = intrinsics.load(terms.rows, row, col, where=row >= 0, width=_PIECE)
+            values = intrinsics.load(terms.rows, row, col, where=row >= 0, width=PIECE)
             if single:
                 return values * jnp.where(row >= 0, intrinsics.shuffle(single[1], choice), 0)
             if terms.weights is None:
@@ -64,7 +63,7 @@ def combine(terms: Terms, tokens: int, target: Target) -> Array:
                 intrinsics.follow_previous_kernel()
             return sum(map(term, choices, rows), start=total)
 
-        total = add_batch(0, intrinsics.pack([jnp.float32(0)] * _PIECE), first=True)
+        total = add_batch(0, intrinsics.zeros(PIECE), first=True)
         total = lax.fori_loop(1, pl.cdiv(top_k, batch), add_batch, total)
         intrinsics.store(out_gmem, token, col, value=total, where=live, run=8)
 

@@ -5,7 +5,7 @@ import statistics
 from typing import NamedTuple
 
 from jmoe.device import H100
-from jmoe.pallas.tactic import Shape, rounds_result
+from jmoe.pallas.shape import Shape, rounds_result
 from jmoe.pallas.tile import MMA_M, Tile, weight_bits
 from jmoe.problem import Problem
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from jmoe import activations, scores
+from jmoe import jaxprs, scores
 from jmoe.pallas import intrinsics
 from jmoe.pallas.intrinsics import THREADS
 
@@ -80,7 +80,7 @@ def _is_gaussian(equation: Any) -> bool:
     """From JAX 0.12, erf's derivative calls a function that works on the bits of its operand."""
     if equation.primitive.name != "custom_jvp_call":
         return False
-    source = activations.callee(equation).debug_info.func_src_info
+    source = jaxprs.callee(equation).debug_info.func_src_info
     return source.startswith(f"exp_neg_sq at {jax.__path__[0]}")
 
 
@@ -99,7 +99,7 @@ def obstacle(function: Callable[..., Any], arity: int) -> str | None:
     """The first operation in `function` that cannot go into a kernel."""
     with jax.enable_x64(False):
         jaxpr = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((THREADS, 8), jnp.float32)] * arity)
-    return next(filter(None, map(_obstacle, activations.equations(jaxpr, _is_gaussian))), None)
+    return next(filter(None, map(_obstacle, jaxprs.equations(jaxpr, _is_gaussian))), None)
 
 
 def _obstacle(equation: Any) -> str | None:
@@ -132,8 +132,8 @@ def _evaluate(jaxpr: core.Jaxpr, operands: Sequence[Any]) -> list[Any]:
 
 def _run(equation: Any, operands: list[Any]) -> list[Any]:
     name, [first, *_] = _name(equation), equation.outvars
-    if name in activations.CALLS:
-        return _evaluate(activations.callee(equation), operands)
+    if name in jaxprs.CALLS:
+        return _evaluate(jaxprs.callee(equation), operands)
     if not first.aval.shape:  # Only constants are scalars, so work them out now.
         with jax.ensure_compile_time_eval():
             return [equation.primitive.bind(*operands, **equation.params).item()]

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
 from jmoe.activations import Activation
 from jmoe.checks import static
 from jmoe.pallas import elementwise, intrinsics
-from jmoe.pallas.intrinsics import ROW_THREADS, SLAB_ROWS, SPAN, Ref
+from jmoe.pallas.intrinsics import PIECE, ROW_THREADS, SLAB_ROWS, SPAN, Ref
 from jmoe.pallas.schedule import Groups
 from jmoe.pallas.warp import divide, divide_up, live_count
 
@@ -99,7 +98,7 @@ def _zero_rows(
 ) -> None:
     """One worker's share of the slabs from `start` to `end`."""
     place, piece = divide(intrinsics.thread_index(), ROW_THREADS)
-    zeros = intrinsics.pack([jnp.float32(0)] * (SPAN // ROW_THREADS))
+    zeros = intrinsics.zeros(PIECE)
 
     @pl.loop(0, divide_up(divide_up(end - start, SLAB_ROWS) - worker, workers))
     def _(i: Array) -> None:

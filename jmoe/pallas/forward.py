@@ -21,8 +21,9 @@ from jmoe.pallas.quant.rounding import ActivateAndRound
 from jmoe.pallas.quant.table import Table
 from jmoe.pallas.rows import Rows, RowWeights
 from jmoe.pallas.schedule import Groups
+from jmoe.pallas.shape import rounds_result, shapes
 from jmoe.pallas.single import Token, is_single
-from jmoe.pallas.tactic import LayerTactic, MatmulTactic, rounds_result, shapes
+from jmoe.pallas.tactic import LayerTactic, MatmulTactic
 from jmoe.problem import Problem
 from jmoe.quant.fp8 import BLOCK
 from jmoe.routing import Routing

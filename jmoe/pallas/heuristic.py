@@ -6,7 +6,8 @@ import itertools
 from typing import Any
 
 from jmoe.pallas.cost import estimate
-from jmoe.pallas.tactic import CHOICES, Shape, illegal_tile, shapes, tactic_type
+from jmoe.pallas.shape import Shape, shapes
+from jmoe.pallas.tactic import CHOICES, illegal_tile, tactic_type
 from jmoe.pallas.tile import Tile
 from jmoe.problem import Problem
 

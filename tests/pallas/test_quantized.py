@@ -24,7 +24,8 @@ from jmoe.pallas.quant.activations import Live, rows_for
 from jmoe.pallas.quant.table import Table
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.schedule import Groups
-from jmoe.pallas.tactic import LayerTactic, Shape, illegal_tile
+from jmoe.pallas.shape import Shape
+from jmoe.pallas.tactic import LayerTactic, illegal_tile
 from jmoe.pallas.tile import Tile
 from jmoe.quant.format import Scheme
 from tests.layers import (

@@ -41,6 +41,7 @@ from jmoe.pallas.intrinsics.primitive import (
     require_cuda,
     tracing_for,
 )
+from jmoe.pallas.intrinsics.products import load_staged, store_half, store_transposed
 from jmoe.pallas.intrinsics.threads import (
     approximate,
     match,
@@ -54,9 +55,11 @@ from jmoe.pallas.intrinsics.threads import (
     uniform,
     unpack,
     warp_reduce,
+    zeros,
 )
 from jmoe.pallas.intrinsics.tiles import (
     BOX_ROWS,
+    PIECE,
     ROW_THREADS,
     SLAB_ROWS,
     SPAN,
@@ -65,15 +68,13 @@ from jmoe.pallas.intrinsics.tiles import (
     arrive_when_gathered,
     copy_rows,
     gather_rows,
-    load_staged,
     mark_last_copy_streamed,
-    store_half,
-    store_transposed,
 )
 from jmoe.pallas.intrinsics.warp_mma import QUAD, QUADS, Lines, add_products
 
 __all__ = [
     "BOX_ROWS",
+    "PIECE",
     "QUAD",
     "QUADS",
     "ROW_THREADS",
@@ -131,4 +132,5 @@ __all__ = [
     "uniform",
     "unpack",
     "warp_reduce",
+    "zeros",
 ]

@@ -64,6 +64,11 @@ def pack(values: Sequence[Array]) -> Array:
     return emit(lambda *scalars: [vector_of(scalars)], *values, results=[result], pure=True)[0]
 
 
+def zeros(width: int) -> Array:
+    """A float32 thread vector."""
+    return pack([jnp.float32(0)] * width)
+
+
 @with_twin(lambda values: jnp.split(values, values.shape[1], axis=1))
 def unpack(values: Array) -> list[Array]:
     """A thread vector as thread scalars."""

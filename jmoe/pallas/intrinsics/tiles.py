@@ -1,7 +1,5 @@
-"""Moving GEMM tiles: gathering rows into shared memory, and transposing results out."""
+"""Filling a GEMM's stages in shared memory, and saying when they are full or free."""
 
-import functools
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
-from jmoe.pallas.intrinsics.memory import load
 from jmoe.pallas.intrinsics.primitive import (
     THREADS,
-    WARP,
     Ref,
     base_address,
     constant,
@@ -27,13 +23,14 @@ from jmoe.pallas.intrinsics.primitive import (
     unswizzled,
     with_twin,
 )
-from jmoe.pallas.intrinsics.threads import column, pack, thread_index, unpack
+from jmoe.pallas.intrinsics.threads import column, thread_index
 
 SPAN = 64  # Elements in the 128 bytes that wgmma's swizzle permutes.
 SWIZZLED = plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 # A warpgroup moves a slab at a time: thread t has 16 bytes, piece t % 8 of row t // 8.
 ROW_THREADS = 8
+PIECE = SPAN // ROW_THREADS  # Elements in those 16 bytes.
 SLAB_ROWS = THREADS // ROW_THREADS
 BOX_ROWS = 32  # That TMA copies at a time.
 
@@ -195,66 +192,6 @@ def arrive_when_gathered(barriers: Ref, index: Array) -> None:
         ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barriers[index].get_ptr())
 
     emit(build, barriers, index)
-
-
-def _store_transposed_twin(staging: Ref, owner: Array, col: int, block: Array) -> None:
-    staging[owner, :, col : col + len(block)] = block.T
-
-
-@with_twin(_store_transposed_twin)
-def store_transposed(staging: Ref, owner: Array, col: int, block: Array) -> None:
-    """`staging[owner, :, col : col + 64] = block.T`, for a 16-bit [64, n] result of wgmma.
-
-    Only `load_staged` can read it back.
-    """
-    (_, height, pitch), thread = staging.shape, thread_index()
-    # stmatrix moves four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l // 8.
-    row = (thread & 7) + ((thread & 16) >> 1)
-    first = _permuted(row, col + (thread >> 5) * (WARP // 2) + (thread & 8))
-
-    def build(shared: ir.Value, offset: ir.Value, registers: Any) -> None:
-        address = arith.addi(base_address(shared), offset)
-        words = [*map(functools.partial(llvm.bitcast, int_type()), registers.flat)]
-        for slab in range(height // SLAB_ROWS):
-            target = f"[$0 + {2 * SLAB_ROWS * pitch * slab}]"
-            text = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {target}, {{$1, $2, $3, $4}};"
-            ptx(text, address, *words[4 * slab : 4 * slab + 4])
-
-    emit(build, staging, 2 * ((owner * height + row) * pitch + first), block)
-
-
-def _store_half_twin(staging: Ref, owner: Array, half: int, block: Array) -> None:
-    staging[owner] = jnp.split(block, 2)[half]
-
-
-@with_twin(_store_half_twin)
-def store_half(staging: Ref, owner: Array, half: int, block: Array) -> None:
-    """`store_transposed`, but for the upper or lower 32 rows of the block as they are."""
-    (_, height, pitch), thread = staging.shape, thread_index()
-    row = (thread & 15) + ((thread & WARP) >> 1)
-    first = (owner * height + row) * pitch + _permuted(row, (thread & 16) >> 1)
-
-    def build(shared: ir.Value, offset: ir.Value, where: ir.Value, registers: Any) -> None:
-        start = arith.addi(base_address(shared), offset)
-        words = map(functools.partial(llvm.bitcast, int_type()), registers.flat)
-        for i, four in enumerate(itertools.batched(words, 4)):
-            text = "@$0 stmatrix.sync.aligned.m8n8.x4.shared.b16 [$1], {$2, $3, $4, $5};"
-            ptx(text, where, arith.xori(start, constant(32 * i)), *four)
-
-    emit(build, staging, 2 * first, thread >> 6 == half, block)
-
-
-@with_twin(load)
-def load_staged(staging: Ref, owner: Array, row: Array, col: Array, *, width: int) -> Array:
-    """`width` elements from `staging[owner, row, col]`."""
-    cols = [_permuted(row, col + first) for first in range(0, width, 8)]
-    pieces = [load(staging, owner, row, each, width=min(width, 8)) for each in cols]
-    return pack([x for piece in pieces for x in unpack(piece)]) if width > 8 else pieces[0]
-
-
-def _permuted(row: Array, col: Array) -> Array:
-    """Puts the same 16 bytes of eight consecutive rows in different banks."""
-    return col ^ ((row & 7) << 3)
 
 
 @with_twin(lambda where: None)

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas import intrinsics
-from jmoe.pallas.intrinsics import QUAD, QUADS, SPAN, THREADS, WARPS, Lines, Ref
+from jmoe.pallas.intrinsics import PIECE, QUAD, QUADS, SPAN, THREADS, WARPS, Lines, Ref
 from jmoe.pallas.launch import Target, block_index, launch
 from jmoe.pallas.lora.batches import Choices, Member, number, quad_and_place, tally_type
 from jmoe.pallas.lora.factors import CHUNK, Owner, Piece, Pieces, Run, transposed
@@ -25,7 +25,6 @@ from jmoe.pallas.plan import Plan
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.warp import divide, divide_up, warp_and_lane
 
-_PIECE = SPAN // QUADS  # Elements in a thread's 16 bytes.
 _BREADTH = WARPS * SPAN  # A block's columns.
 _DEPTH = 8  # Rows that a thread keeps in flight. The interpreter's time follows a program's length.
 _RANKS = CHUNK // QUADS  # Those of a chunk that a quad holds.
@@ -105,12 +104,12 @@ class _Block:
             add = functools.partial(self._add_rows, piece, col, count)
             return lax.fori_loop(0, divide_up(count, QUAD * self.depth), add, sums)
 
-        zeros = [intrinsics.pack([jnp.float32(0)] * 2 * _PIECE)] * _RANKS
+        zeros = [intrinsics.zeros(2 * PIECE)] * _RANKS
         windows = divide_up(jnp.maximum(self.end - self.start, 0), THREADS)
         sums = lax.fori_loop(0, windows, add_window, zeros)
         quad, place = quad_and_place()
         ranks = Run(self.chunk * CHUNK + quad * _RANKS, _RANKS)
-        cols = Run(col + place * 2 * _PIECE, 2 * _PIECE)
+        cols = Run(col + place * 2 * PIECE, 2 * PIECE)
         piece.write(owner, ranks, cols, [*map(intrinsics.unpack, sums)])
 
     def _sift(self, first: Array) -> Array:
@@ -129,7 +128,7 @@ class _Block:
         self, piece: Piece, col: Array, count: Array, step: Array, sums: list[Array]
     ) -> list[Array]:
         (shrunk, rows, weights, *_), (quad, place) = self.summands, quad_and_place()
-        rank, col = (piece.first_chunk + self.chunk) * CHUNK + quad * _RANKS, col + quad * _PIECE
+        rank, col = (piece.first_chunk + self.chunk) * CHUNK + quad * _RANKS, col + quad * PIECE
         narrow, wide = [], []
         for index in ((step * self.depth + i) * QUAD + place for i in range(self.depth)):
             live = index < count
@@ -137,7 +136,7 @@ class _Block:
                 intrinsics.load(self.scratch.members, f, index, where=live) for f in (0, 1)
             )
             source, where = Member(row, pair, live).place_in(rows), live & (col < piece.stop)
-            wide.append(intrinsics.load(rows.array, source, col, where=where, width=_PIECE))
+            wide.append(intrinsics.load(rows.array, source, col, where=where, width=PIECE))
             narrow.append(intrinsics.load(shrunk, row, rank, where=live, width=_RANKS))
             if weights is not None:
                 narrow[-1] *= intrinsics.load(weights, *divide(pair, weights.shape[1]), where=live)
@@ -160,16 +159,14 @@ def _add_portions(portions: Array, dtype: Any, target: Target) -> Array:
     count, size = portions.shape
 
     def body(portions_gmem: Ref, out_gmem: Ref, _: object) -> None:
-        first = (block_index() * THREADS + intrinsics.thread_index()) * _PIECE
+        first = (block_index() * THREADS + intrinsics.thread_index()) * PIECE
         intrinsics.follow_previous_kernel()
 
         def add(i: Array, total: Array) -> Array:
-            return total + intrinsics.load(
-                portions_gmem, i, first, where=first < size, width=_PIECE
-            )
+            return total + intrinsics.load(portions_gmem, i, first, where=first < size, width=PIECE)
 
-        total = lax.fori_loop(0, count, add, intrinsics.pack([jnp.float32(0)] * _PIECE))
-        intrinsics.store(out_gmem, first, value=total, where=first < size, run=SPAN // _PIECE)
+        total = lax.fori_loop(0, count, add, intrinsics.zeros(PIECE))
+        intrinsics.store(out_gmem, first, value=total, where=first < size, run=SPAN // PIECE)
 
-    out_type, blocks = jax.ShapeDtypeStruct((size,), dtype), pl.cdiv(size, THREADS * _PIECE)
+    out_type, blocks = jax.ShapeDtypeStruct((size,), dtype), pl.cdiv(size, THREADS * PIECE)
     return launch(body, portions, out_type, name="add_portions", target=target, blocks=blocks)

@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.checks import static
 from jmoe.pallas import intrinsics
-from jmoe.pallas.intrinsics import QUAD, QUADS, THREADS, WARPS, Lines, Ref
+from jmoe.pallas.intrinsics import PIECE, QUAD, QUADS, THREADS, WARPS, Lines, Ref
 from jmoe.pallas.launch import Target, block_index, launch, warpgroup_index
 from jmoe.pallas.lora.batches import Batch, Batches, quad_and_place
 from jmoe.pallas.lora.factors import (
@@ -38,8 +38,7 @@ from jmoe.pallas.lora.tactic import LowRank
 from jmoe.pallas.rows import Rows
 from jmoe.pallas.warp import divide, warp_and_lane
 
-_PIECE = 8  # Elements in a thread's 16 bytes.
-_STRIP = QUAD * _PIECE  # Columns in one product.
+_STRIP = QUAD * PIECE  # Columns in one product.
 _STRIPS = 4  # That a warp keeps in flight. The interpreter's time follows a program's length.
 _MOST_STRANDS = 16  # The warps of the largest block.
 _RANKS = CHUNK // QUAD  # Those of a chunk that a thread holds for its row.
@@ -184,13 +183,13 @@ class _Block:
         ranks = Run(chunk * CHUNK + quad * (CHUNK // QUADS), CHUNK // QUADS)
         sources = [(m.place_in(rows), m.live & batch.owner.present) for m in batch.members]
         operands = []
-        for col in (first + place * _PIECE + strip * _STRIP for strip in range(self.strips)):
+        for col in (first + place * PIECE + strip * _STRIP for strip in range(self.strips)):
             inside = col < piece.stop
             loaded = [
-                intrinsics.load(rows.array, source, col, where=live & inside, width=_PIECE)
+                intrinsics.load(rows.array, source, col, where=live & inside, width=PIECE)
                 for source, live in sources
             ]
-            factor = piece.read(batch.owner, ranks, Run(col, _PIECE))
+            factor = piece.read(batch.owner, ranks, Run(col, PIECE))
             left = Lines([*map(intrinsics.unpack, loaded)], rows.array.dtype)
             operands.append((left, Lines(factor, piece.array.dtype)))
         for left, right in operands:
@@ -225,9 +224,9 @@ class _Block:
             first = start + (turn * workers + worker) * (strips * _STRIP)
             cols = [first + strip * _STRIP for strip in range(strips)]
             add_chunk = functools.partial(self._add_ranks, batch, cols)
-            sums = _fold(pieces, lambda p: p.chunks, add_chunk, [_zeros(batch, _PIECE)] * strips)
+            sums = _fold(pieces, lambda p: p.chunks, add_chunk, [_zeros(batch, PIECE)] * strips)
             for col, totals in zip(cols, sums, strict=True):
-                own, inside = col + place * _PIECE, col < stop
+                own, inside = col + place * PIECE, col < stop
                 for member, weight, total in zip(batch.members, weights, totals, strict=True):
                     value = _in_order(total, pieces[0])
                     value = value if weight is None else value * weight
@@ -266,7 +265,7 @@ def _columns(first: Array, piece: Piece) -> Run:
     quad, count = quad_and_place()[0], _STRIP // QUADS
     if piece.rank_first:
         return Run(first + quad * count, count)
-    return Run(first + (quad >> 1) * _PIECE + (quad & 1), count, stride=2)
+    return Run(first + (quad >> 1) * PIECE + (quad & 1), count, stride=2)
 
 
 def _in_order(product: Array, piece: Piece) -> Array:
@@ -274,7 +273,7 @@ def _in_order(product: Array, piece: Piece) -> Array:
     if piece.rank_first:
         return product
     values = intrinsics.unpack(product)
-    pairs = zip(values[: _PIECE // 2], values[_PIECE // 2 :], strict=True)
+    pairs = zip(values[: PIECE // 2], values[PIECE // 2 :], strict=True)
     return intrinsics.pack([*itertools.chain(*pairs)])
 
 
@@ -291,7 +290,7 @@ def _alike(pieces: Pieces, field: str) -> Iterator[Pieces]:
 
 
 def _zeros(batch: Batch, width: int) -> list[Array]:
-    return [intrinsics.pack([jnp.float32(0)] * width)] * len(batch.members)
+    return [intrinsics.zeros(width)] * len(batch.members)
 
 
 def _fold[T](

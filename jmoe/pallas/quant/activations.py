@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jmoe.checks import static
 from jmoe.experts import scheme_of
 from jmoe.pallas import intrinsics
-from jmoe.pallas.intrinsics import THREADS, WARP, WARPS, Ref
+from jmoe.pallas.intrinsics import PIECE, THREADS, WARP, WARPS, Ref
 from jmoe.pallas.launch import Target, block_index, launch
 from jmoe.pallas.quant.rounding import Piece, rounded_types
 from jmoe.pallas.quant.table import Table
@@ -22,7 +22,6 @@ from jmoe.pallas.rows import Rows
 from jmoe.pallas.schedule import Groups
 from jmoe.pallas.warp import divide, divide_up, live_count, warp_and_lane
 
-_PIECE = 8  # Elements in a thread's 16 bytes.
 _BATCH = 8  # Pieces that a thread keeps in flight.
 _WARPS = 4096  # Enough to fill the GPU.
 
@@ -84,8 +83,8 @@ def _quantize(inputs: _Inputs, group: int, target: Target) -> tuple[Array, Array
     (count, width), runs = inputs.rows.shape, inputs.live.runs
     # A team of threads takes a batch of a row's strips, or all of them to find the row's one scale.
     whole = not group and not inputs.input_scales
-    team = THREADS if whole and width > _BATCH * WARP * _PIECE else WARP
-    strips, teams = pl.cdiv(width, team * _PIECE), THREADS // team
+    team = THREADS if whole and width > _BATCH * WARP * PIECE else WARP
+    strips, teams = pl.cdiv(width, team * PIECE), THREADS // team
     batch = min(strips, _BATCH, _BATCH if whole else pl.cdiv(count * strips, _WARPS))
     shares = 1 if whole else pl.cdiv(strips, batch)
     blocks = pl.cdiv(count // runs * shares, teams)  # For each run.
@@ -149,7 +148,7 @@ class _Row:
         kept = self._load(0)
         largest = widen(kept[1:], jnp.abs(kept[0].values))
         largest = lax.fori_loop(1, batches, lambda i, most: widen(self._load(i), most), largest)
-        scale = kept[0]._replace(values=largest).scale(WARP * _PIECE)
+        scale = kept[0]._replace(values=largest).scale(WARP * PIECE)
         if self.team > WARP:
             warp, lane = warp_and_lane()
             intrinsics.sync_threads()  # Every thread has read the previous row's.
@@ -161,12 +160,12 @@ class _Row:
         pl.loop(1, batches)(lambda i: store(self._load(i)))
 
     def _load(self, number: Array | int) -> list[Piece]:
-        strip, place = self.team * _PIECE, divide(intrinsics.thread_index(), self.team)[1]
+        strip, place = self.team * PIECE, divide(intrinsics.thread_index(), self.team)[1]
 
         def piece(col: Array) -> Piece:
             live = self.live & (col < self.rows.shape[1])
-            values = intrinsics.load(self.rows, self.index, col, where=live, width=_PIECE)
+            values = intrinsics.load(self.rows, self.index, col, where=live, width=PIECE)
             return Piece(self.index, col, live, values)
 
-        first = number * (self.batch * strip) + place * _PIECE
+        first = number * (self.batch * strip) + place * PIECE
         return [piece(first + i * strip) for i in range(self.batch)]

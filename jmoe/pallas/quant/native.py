@@ -86,5 +86,5 @@ class Fp8Weights(StoredWeights):
 
 def _add_up(run: Pass, step: Callable[..., list[Array]], count: int, width: int) -> list[Array]:
     """`count` blocks [64, width], to which each step adds as thread vectors."""
-    zeros = intrinsics.pack([jnp.float32(0)] * (width // 2))
+    zeros = intrinsics.zeros(width // 2)
     return [*map(intrinsics.fragment, run.steps.fold(step, [zeros] * count))]
