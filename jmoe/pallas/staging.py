@@ -63,7 +63,7 @@ class Staging:
             self._synchronise()  # Every thread has read the previous unit.
             lax.switch(unit, [functools.partial(self._write, *each) for each in enumerate(product)])
             self._synchronise()
-            values = [self._read(*place, slabs[0].width) for place in places]
+            values = [self._read(row, first, slabs[0].width) for row, first in places]
             for slab, parts, operands in zip(slabs, values, fetched, strict=True):
                 epilogue.finish(slab, parts, operands, outputs)
 
@@ -114,7 +114,10 @@ class SwappedStaging(Staging):
         return [[block] for block in blocks for _ in range(MMA_M // self.tile.unit)]
 
     def _synchronise(self) -> None:
-        intrinsics.meet(self.barrier, 2) if self.tile.sharers > 1 else super()._synchronise()
+        if self.tile.turns:
+            super()._synchronise()
+        else:
+            intrinsics.meet(self.barrier, self.tile.consumers)
 
     def _write(self, unit: int, pieces: list[Array]) -> None:
         intrinsics.store_half(self.smem, warpgroup_index(), unit % 2, *pieces)

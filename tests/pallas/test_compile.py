@@ -160,6 +160,13 @@ def test_the_up_gemm_holds_w2_so_that_the_down_gemm_may_load_it_early():
     assert case.experts.w2.shape in dict(operations(lower_for_h100(call, case)))["jmoe_up"]
 
 
+@pytest.mark.parametrize("gemm", ["jmoe_down", "jmoe_input_gradient"])
+def test_a_gemm_holds_the_rows_of_the_pairs_so_that_the_combine_may_read_them_early(gemm):
+    case = make_case(41)
+    operands = dict(operations(lower_for_h100(train, case)))[gemm]
+    assert (41 * case.router.top_k,) in operands
+
+
 def test_an_operation_that_cannot_go_into_the_epilogue_is_named():
     case = make_case(activation=lambda gate, up: jax.lax.lgamma(gate) * up)
     with pytest.raises(ValueError, match="the activation uses `lgamma`"):
@@ -190,6 +197,8 @@ CELLS = [
     ),
     *(cell(model, train, 8192, quick=model.name == "qwen3") for model in STANDARD),
     cell(STANDARD[1]._replace(format="fp8_block"), call, 1024, quick=True),
+    cell(STANDARD[2]._replace(format="fp8_block"), call, 8192, quick=False),
+    cell(STANDARD[4]._replace(format="fp8_block"), call, 1, quick=False),
     cell(STANDARD[3]._replace(format="mxfp4"), call, 16, quick=True),
     cell(STANDARD[1]._replace(format="int4"), call, 1024, quick=False),
     cell(STANDARD[1]._replace(format="nvfp4"), train, 8192, quick=False),
