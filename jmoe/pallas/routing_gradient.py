@@ -90,7 +90,9 @@ def logits_gradient(operands: RouteOperands, ids: Array, d_weights: Array, targe
             ]
             for ref in inputs[1:]
         )
-        everyone, chosen = _pull_back(token, ids, [router.scale * d for d in cotangents])
+        # Scaled first, a cotangent would be fused unrounded into a difference that should cancel.
+        unscaled = _pull_back(token, ids, cotangents)
+        everyone, chosen = ([router.scale * d for d in spread] for spread in unscaled)
         for expert, value in zip(token.experts, everyone, strict=True):
             value, where = jnp.where(token.routed, value, 0), token.live & token.holds(expert)
             intrinsics.store(out_gmem, token.index, expert, value=value, where=where)

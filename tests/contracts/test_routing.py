@@ -113,6 +113,13 @@ def test_scores_that_underflow_keep_their_ratio(backend):
     assert_close(weights, np.array([[0.5, 0.5], [np.e / (np.e + 1), 1 / (np.e + 1)]]), 1e-5)
 
 
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus"])
+def test_a_lone_renormalised_choice_gives_its_logits_no_gradient(compiled_backend, score):
+    logits = normal(np.random.default_rng(0), (37, 8))
+    router = Router(1, score=score, scale=1.5)
+    assert_zero(check_against_oracle(compiled_backend, logits, router)[2])
+
+
 def test_a_large_bias_stays_out_of_the_weights(any_backend):
     router = Router(2, score="sigmoid", selection_bias=np.full(8, 11.25, np.float32))
     weights, ids = route(any_backend, [[-30] * 8], router)

@@ -140,7 +140,7 @@ def test_in_the_interpreter(variant, tile, transposed, widths):
 SWAPPED = Tile(128, 128, 128, consumers=2, swapped=True)
 FP8_SCHEDULES = {
     "deep": Tile(16, 64, 512),
-    "deep-shared": Tile(32, 128, 256, consumers=2),
+    "deep-turns": Tile(32, 128, 256, consumers=2, turns=True),
     "swapped": SWAPPED,
     "swapped-cluster": dataclasses.replace(SWAPPED, cluster=2),
     "swapped-turns": dataclasses.replace(SWAPPED, turns=True),
