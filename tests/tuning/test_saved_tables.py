@@ -4,6 +4,7 @@ version_1.json has the form that the first release saved, with made-up times. Ne
 test here fails, a change has orphaned every table like it.
 """
 
+import functools
 import json
 from pathlib import Path
 
@@ -12,9 +13,12 @@ import numpy as np
 import pytest
 
 import jmoe
+from bench.models import HELD_OUT, STANDARD, Task
+from bench.tactics import trace_cell
 from jmoe import activations, device
 from jmoe.backends import BACKENDS
 from jmoe.problem import Problem
+from jmoe.quant.format import Scheme
 from jmoe.tuning import folders
 from jmoe.tuning.resolve import served_by
 from tests.layers import call, make_case
@@ -55,6 +59,20 @@ def test_version_1_serves_a_backward_matmul():
     assert last_choice(CPU, gradient, *arguments(7)).rows == 5
 
 
+def scheme_named(name):
+    format, *middle, dtype = name.split("/")
+    return Scheme(format, group=int(middle[0][1:]) if middle else 0, scale_dtype=dtype)
+
+
+def test_the_shipped_table_serves_the_benchmarks_cells_and_no_held_out_model():
+    def source(model):
+        with device.target(device.H100):
+            return jmoe.explain(functools.partial(trace_cell, Task(model, 16)))[0].source
+
+    assert source(STANDARD[0]) == source(STANDARD[3]._replace(format="int4")) == "shipped"
+    assert {source(model) for model in HELD_OUT} == {"heuristic"}
+
+
 @pytest.mark.parametrize(
     "path", [FIXTURE, *folders.table_files(folders.SHIPPED)], ids=lambda p: p.name
 )
@@ -68,4 +86,5 @@ def test_every_entry_for_the_kernels_is_still_legal(path):
         if name := key.get("activation"):
             spec = name if name in activations.NAMES else "swiglu_oai"
             key["activation"] = activations.resolve(spec, "gate" in key)
+        key |= {name: scheme_named(key[name]) for name in key if name.endswith("_format")}
         assert served_by(table, Problem(**key), backend)
