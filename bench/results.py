@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
+from bench.models import HELD_OUT
 from bench.runner import Record
 
 
@@ -62,11 +63,12 @@ def section_of(cell: Record) -> str:
 
 
 def sections(results: Record) -> dict[str, list[Record]]:
-    """The cells that differ only in model and token count. Shares of a model are set apart."""
+    """The cells that differ only in model and token count, with shares and held-out ones apart."""
     found: dict[str, list[Record]] = {}
     for cell in cells_of(results):
         share = ", one GPU's share" * is_share(results, cell)
-        found.setdefault(section_of(cell) + share, []).append(cell)
+        held_out = ", held-out" * any(cell["model"] == model.name for model in HELD_OUT)
+        found.setdefault(section_of(cell) + share + held_out, []).append(cell)
     return found
 
 

@@ -145,6 +145,13 @@ def test_the_summary_averages_the_cells_that_it_names(tmp_path):
     assert "|**vllmoverjmoe**|1.00|8.62|2.94|" in lines
 
 
+def test_held_out_models_stay_out_of_the_benchmarks_grid(tmp_path):
+    tasks = cells("--models granite,qwen3-next --tokens 1")
+    text = summary.markdown(run(tmp_path, None, tasks=tasks, tune=False)[-1])
+    standard, held_out = text.split("### uniform, held-out")
+    assert "granite" in standard and "qwen3-next" in held_out and "qwen3-next" not in standard
+
+
 def test_saved_runs_are_reported_and_plotted(results, tmp_path, capsys):
     path, image = tmp_path / "run.json", tmp_path / "plot.svg"
     command.write_json(path, results)
