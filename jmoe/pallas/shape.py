@@ -54,8 +54,8 @@ def shapes(problem: Problem) -> dict[str, Shape]:
         steps = [bool(scheme and scheme.group) for scheme in (problem.x_format or first, second)]
         up = Shape(model, outputs // parts, layout1, parts, scheme=first, scaled_by_step=steps[0])
         down = Shape(hidden, model, layout2, scheme=second, scaled_by_step=steps[1])
-        rounds = _rounds_by_block(problem) and problem.gate != "interleaved"
-        up = up._replace(affine=problem.bias1 or problem.weight_on_input, rounds=rounds)
+        affine = problem.bias1 or problem.weight_on_input
+        up = up._replace(affine=affine, rounds=_rounds_by_block(problem))
         down = down._replace(affine=problem.bias2)
         return {"up": up, "down": down} if problem.op == "experts" else {"tile": up}
     up = Shape(outputs // arrays, model, other_layout(layout1), segments=arrays, scheme=first)
@@ -69,9 +69,9 @@ def shapes(problem: Problem) -> dict[str, Shape]:
 
 
 def _rounds_by_block(problem: Problem) -> bool:
-    """Whether the hidden rows are wanted only in fp8, with a scale for each block of columns."""
-    second = problem.w2_format
-    return bool(second and second.fp8 and second.group and not second.static and not problem.rank2)
+    """Whether the hidden rows go from a plain activation to fp8 alone, with scales by block."""
+    second, plain = problem.w2_format, problem.gate != "interleaved" and not problem.adapters
+    return bool(plain and second and second.fp8 and second.group and not second.static)
 
 
 def rounds_result(shape: Shape, tile: Tile) -> bool:

@@ -9,6 +9,7 @@ import pytest
 
 import jmoe
 from bench.models import STANDARD, TOKENS
+from jmoe.pallas.lora.tactic import AdaptedTactic, LowRank
 from jmoe.pallas.tactic import LayerTactic
 from jmoe.pallas.tile import Tile
 from tests.layers import Case, call, make_case, pull_back
@@ -136,6 +137,14 @@ def test_rounded_rows_are_ready_before_the_adapters_kernel_lets_a_gemm_start():
     assert names == ["quantize", "up_lora", "up", "quantize", "down_lora", "down", "combine"]
     scales = {"jmoe_up_lora": (1, 1, 1), "jmoe_down_lora": (1, 2, 2)}
     assert all(shape in dict(found)[name] for name, shape in scales.items())
+
+
+@pytest.mark.parametrize("ranks", [(4, 0), (0, 4)])
+def test_with_adapters_a_swapped_tile_leaves_the_rounding_to_a_kernel_of_its_own(ranks):
+    case = with_variants(make_case(model=256, hidden=128), "fp8_block", "fp8_block")
+    tile, shape = Tile(128, 128, 128, consumers=2, swapped=True), LowRank(rows=1, warpgroups=1)
+    layer = functools.partial(call, tactic=AdaptedTactic(tile, tile, shape, shape))
+    assert stages(layer, with_adapters(case, None, ranks=ranks)).count("quantize") == 2
 
 
 def test_adapters_train_by_kernels_alone_with_no_weight_gradient():

@@ -18,6 +18,7 @@ from jmoe.pallas import intrinsics
 from jmoe.pallas.epilogue import Store
 from jmoe.pallas.gemm import Inputs, gemm
 from jmoe.pallas.launch import Target
+from jmoe.pallas.lora.tactic import AdaptedTactic, LowRank
 from jmoe.pallas.projection import forward_weights, transposed_weights
 from jmoe.pallas.quant import fp4, fp8, integer
 from jmoe.pallas.quant.activations import Live, rows_for
@@ -38,7 +39,7 @@ from tests.layers import (
     on_cpu,
 )
 from tests.pallas.test_intrinsics import run
-from tests.quantized import E4M3, VARIANTS, problem_of, random_weight, with_variants
+from tests.quantized import E4M3, VARIANTS, problem_of, random_weight, with_adapters, with_variants
 
 GPU = pytest.mark.gpu
 EVERYWHERE = pytest.mark.parametrize(
@@ -155,6 +156,17 @@ def test_a_layer_of_swapped_tiles_in_the_interpreter(schedule):
     case = make_case(70, model=256, hidden=192, count=1, router=jmoe.Router(1))
     case, tile = with_variants(case, "fp8_block", "fp8_block"), FP8_SCHEDULES[schedule]
     assert_forward(call(case, backend="interpret", tactic=LayerTactic(tile, tile)), case)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("interpret", marks=pytest.mark.slow), pytest.param("pallas", marks=GPU)],
+)
+def test_a_swapped_tile_adds_the_term_of_adapters_on_its_projection_alone(backend):
+    case = make_case(9, model=256, hidden=128, count=1, router=jmoe.Router(1))
+    case = with_adapters(with_variants(case, "fp8_block", "fp8_block"), None, ranks=(4, 0))
+    tactic = AdaptedTactic(SWAPPED, SWAPPED, up_lora=LowRank(rows=8, warpgroups=1))
+    assert_forward(call(case, backend=backend, tactic=tactic), case)
 
 
 @GPU
