@@ -86,10 +86,9 @@ class Layer:
             raise ValueError(
                 f"x must have shape [..., D] and router_weight [E, D], got {x.shape} and {shape}."
             )
-        if self.router_bias is not None:
-            check_array("router_bias", self.router_bias, "floating", shape[:1])
-        if self.shared is None and self.shared_gate is not None:
-            raise ValueError("shared_gate came without shared. Pass both, or leave the gate out.")
+        bias = jnp.shape(0 if self.router_bias is None else self.router_bias)
+        if any(size != 1 for size in bias[:-1]) or bias[-1:] not in ((), (1,), shape[:1]):
+            raise ValueError(f"router_bias must have shape {shape[:1]}, got {bias}.")
 
 
 def shared_routing(

@@ -25,12 +25,17 @@ LAYER = jmoe.Layer(router_weight=ROUTER_WEIGHT, router=CASE.router, experts=CASE
         ({"router_weight": ROUTER_WEIGHT.T}, CASE.x, r"router_weight \[E, D\], .* \(200, 6\)"),
         # With as many tokens as experts, this one would be added along the tokens.
         ({"router_bias": np.ones((E, 1), "f4")}, CASE.x, r"router_bias must have shape \(6,\)"),
-        ({"shared_gate": ROUTER_WEIGHT[:1]}, CASE.x, "shared_gate came without shared"),
     ],
 )
 def test_parts_that_do_not_fit_are_named(changes, x, message):
     with pytest.raises((ValueError, TypeError), match=message):
         dataclasses.replace(LAYER, **changes)(x, mask=np.ones(T, bool))
+
+
+def test_a_bias_of_one_row_and_a_gate_whose_expert_was_taken_out_are_accepted():
+    bias = np.arange(E, dtype="f4")
+    loose = dataclasses.replace(LAYER, router_bias=bias[None], shared_gate=ROUTER_WEIGHT[:1])
+    assert_same_bits(loose(CASE.x), dataclasses.replace(LAYER, router_bias=bias)(CASE.x))
 
 
 @jax.jit
