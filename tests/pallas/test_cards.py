@@ -135,4 +135,4 @@ def test_a_real_layer_compiles_for_each_card_with_no_spill(name, layer):
     compiled = compile_for(name, function, case())
     assert set(re.findall(r"for 'sm_(\d+)", compiled.text)) == {str(device.CARDS[name].sm)}
     assert "mma.sync" in compiled.text and "wgmma" not in compiled.text
-    assert set(compiled.spills.values()) == {0}, compiled.spills
+    assert not {kernel: size for kernel, size in compiled.spills.items() if size}

@@ -16,23 +16,26 @@ from jmoe.pallas.simt.warp import divide_up
 
 
 def tile_product(
-    inputs: GemmInputs, work: Work, staging: Staging, multiply: Callable[[int], list[Array]]
+    inputs: GemmInputs,
+    work: Work,
+    staging: Staging,
+    multiply: Callable[[int], list[Array]],
+    step: int,
 ) -> Product:
     """The tile's product with its bias, ready for `staging.unload`.
 
-    `multiply(height)` runs the main loop on the tile's first `height` rows.
+    `multiply(height)` runs the main loop on the tile's first `height` rows, a multiple of `step`.
     """
-    tile = staging.tile
     staging.prefetch(work, inputs.epilogue, inputs.term)
-    affine = Affine(inputs, tile, work)  # The main loop hides the latency of its loads.
+    affine = Affine(inputs, staging.tile, work)  # The main loop hides the latency of its loads.
 
     def product(height: int) -> Product:
         return staging.cut(affine.apply(multiply(height)))
 
     # The height fixes the instructions and their registers, so each has a loop of its own.
-    heights = [tile.rows] if tile.swapped else range(tile.unit, tile.rows + 1, tile.unit)
+    heights = range(step, staging.tile.rows + 1, step)
     loops = [functools.partial(product, height) for height in heights]
-    return lax.switch(divide_up(work.live_rows, tile.unit) - 1, loops)
+    return lax.switch(divide_up(work.live_rows, step) - 1, loops)
 
 
 def finish_tail(inputs: GemmInputs, tile: Tile, schedule: Schedule, outputs: Any) -> None:

@@ -6,7 +6,6 @@ from jmoe.pallas.mma.decoded import illegal_codes
 from jmoe.pallas.sm80.cost import estimate
 from jmoe.pallas.sm80.stages import FEWEST_STAGES, occupancy_of
 from jmoe.problem import Problem
-from jmoe.quant.weight import weight_bits
 
 CHOICES: Choices = {
     "rows": (16, 32, 64, 96, 128),
@@ -36,8 +35,8 @@ def _most_sums(problem: Problem, shape: Shape) -> int:
     """The most accumulators of a warpgroup with which the GEMM does not spill. More are legal."""
     if keeps_float32(problem, shape):
         return (64 if shape.effort > 1 else 96) * 128
-    if shape.scheme and (shape.transposed or weight_bits(shape.scheme) == 4):
-        return 96 * 128  # Decoding such weights takes many registers.
+    if shape.scheme:  # Decoding takes registers, and most where a scale serves only 16 inputs.
+        return (64 if shape.transposed and shape.scheme.group == 16 else 96) * 128
     if shape.effort > 1 and problem.device.sm >= 100:
         return 96 * 128  # This epilogue only just fits, and ptxas needs a little more on Blackwell.
     return 128 * 128

@@ -9,7 +9,7 @@ import statistics
 
 from jmoe.pallas.gemm.shape import Shape, group_sizes
 from jmoe.pallas.gemm.tile import Tile
-from jmoe.pallas.sm80.stages import occupancy_of
+from jmoe.pallas.sm80.stages import height_step, occupancy_of
 from jmoe.problem import Problem
 from jmoe.quant.weight import weight_bits
 
@@ -43,7 +43,7 @@ def estimate(problem: Problem, shape: Shape, tile: Tile) -> float:
         row_tiles = mean_count(tile.rows)
         tiles = groups * row_tiles * math.ceil(shape.outputs * shape.parts / tile.span)
         steps = shape.segments * math.ceil(shape.inputs / tile.depth)
-        height = tile.unit * mean_count(tile.unit) / row_tiles
+        height = height_step(tile) * mean_count(height_step(tile)) / row_tiles
         run = size * (tile.span / shape.parts if shape.transposed else tile.depth)
         from_dram = size * tile.span * tile.depth * (1 + _BURST / run) / row_tiles
 

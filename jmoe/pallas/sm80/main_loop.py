@@ -23,7 +23,7 @@ from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.simt.launch import Target, launch
 from jmoe.pallas.sm80 import ptx
 from jmoe.pallas.sm80.pipeline import AsyncCopier, Loads, Pipeline, Steps
-from jmoe.pallas.sm80.stages import kind_of, occupancy
+from jmoe.pallas.sm80.stages import height_step, kind_of, occupancy
 
 
 class _Scratch(NamedTuple):
@@ -100,12 +100,12 @@ class _Block:
         pairs = rows.look_up(work.first_row, work.live_rows, places)
         sources = rows.sources(pairs, work.live_rows, places)
 
-        def copy(k: Array, slot: Array, _: None) -> None:
-            copier = AsyncCopier(scratch.pipeline, slot)
-            weights.copy(tile, work, k, scratch.weights_smem, slot, copier)
+        def copy(k: Array, copier: AsyncCopier, _: None) -> None:
             end = (weights.locate(k, tile.depth)[0] + 1) * weights.length
             cols = weights.first_column(k, tile.depth), end
-            ptx.copy_rows(rows.array, (), sources, cols, box, slot)
+            # The stale bits in a dead row reach only that row's results, which are never stored.
+            copier.gather(rows.array, sources, cols, box, zero_fill=False)
+            weights.copy(tile, work, k, scratch.weights_smem, copier.slot, copier)
 
         return Loads(weights.steps(tile.depth), copy)
 
@@ -114,7 +114,7 @@ class _Block:
             operands = self.inputs.rows, self.scratch.weights_smem, self.scratch.rows_smem
             return self.weights.multiply(TileRun(self.tile, work, height, steps, *operands))
 
-        return tile_product(self.inputs, work, self._staging, multiply)
+        return tile_product(self.inputs, work, self._staging, multiply, height_step(self.tile))
 
     def _finish(self, work: Work, product: Product) -> None:
         self._staging.unload(product, work, self.inputs.epilogue, self.outputs, self.inputs.term)

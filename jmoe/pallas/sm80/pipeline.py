@@ -7,6 +7,7 @@ step into the slot that has just been freed, and multiplies.
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,16 +26,19 @@ from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.simt.launch import warpgroup_index
 from jmoe.pallas.sm80 import ptx
 
+_SHORT = 32  # Up to this height a tile is bound by its loads or its decoding.
+_HELD = 64 * 32  # The rows that stay in registers across a barrier, times the depth, with no spill.
+
 
 class Loads(NamedTuple):
     """The copies of one tile's steps.
 
-    `copy(k, slot, found)` starts those of step k. `found` is the result of `look_up(k)`, which is
-    called a step earlier to hide the latency of its loads.
+    `copy(k, copier, found)` starts those of step k. `found` is the result of `look_up(k)`, which
+    is called a step earlier to hide the latency of its loads.
     """
 
     steps: Array | int
-    copy: Callable[[Array, Array, Any], None]
+    copy: Callable[[Array, "AsyncCopier", Any], None]
     look_up: Callable[[Any], Any] = lambda k: None
 
 
@@ -53,15 +57,12 @@ class Pipeline:
         barrier = plgpu.Barrier(num_arrivals=warpgroups) if warpgroups > 1 else None
         return cls(barrier, stages, warpgroups)
 
-    def once(self, action: Callable[[], None]) -> None:
-        """Calls `action` in the first warpgroup alone."""
-        pl.when(self.warpgroups == 1 or warpgroup_index() == 0)(action)
+    def once(self, action: Callable[[], None], where: Array | bool = True) -> None:
+        """If `where` is true, calls `action` in the first warpgroup alone."""
+        pl.when(where & (self.warpgroups == 1 or warpgroup_index() == 0))(action)
 
     def synchronise(self) -> None:
-        if self.warpgroups == 1:
-            intrinsics.sync_threads()
-        else:
-            intrinsics.meet(self.barrier, self.warpgroups)
+        intrinsics.meet(self.barrier, self.warpgroups)
 
     def run[T, P](
         self,
@@ -95,15 +96,15 @@ class Pipeline:
         A step past the end commits an empty group, so that a wait can always count the same number.
         """
         upcoming = loads.look_up(k + 1)
-        pl.when(k < loads.steps)(lambda: loads.copy(k, slot, found))
+        loads.copy(k, AsyncCopier(self, slot, k < loads.steps), found)
         ptx.commit_copies()
         return upcoming
 
     def _fill(self, loads: Loads) -> None:
         """Requests a tile's first steps, into all the slots but one."""
-        # The barrier prevents unrolling, which would only lengthen the program.
-        count = lax.optimization_barrier(jnp.int32(self.stages - 1))
-        lax.fori_loop(0, count, lambda k, found: self.request(loads, k, k, found), loads.look_up(0))
+        _rolled(
+            self.stages - 1, lambda k, found: self.request(loads, k, k, found), loads.look_up(0)
+        )
 
 
 class Steps(NamedTuple):
@@ -120,46 +121,69 @@ class Steps(NamedTuple):
         self, tile: Tile, operands: Operands, stages: Ref, height: int, transposed: bool = False
     ) -> list[Array]:
         """`sum_products` for any stages of the right operand. See `ptx.add_products`."""
-        blocks = tile.cols // MMA_M
-
-        def step(k: Array, slot: Array, sums: list[Array]) -> list[Array]:
-            for i, lefts in enumerate(itertools.batched(operands(k, slot), blocks)):
-                first = i * 2 * lefts[0].shape[1]
-                sums = ptx.add_products(sums, lefts, stages, slot, first, transposed)
-            return sums
-
-        return [*map(fragment, self._fold(step, [intrinsics.zeros(height // 2)] * blocks))]
-
-    def _fold[T](self, step: Callable[[Array, Array, T], T], initial: T) -> T:
-        """Folds `step(k, slot, carry)` over the steps, and keeps the other slots filling."""
-        pipeline, loads = self
+        (pipeline, loads), blocks = self, tile.cols // MMA_M
         ahead = pipeline.stages - 1
+        # A tall tile issues its copies once the tensor cores have work. A short one waits on them.
+        lead = ptx.SIDE if height > _SHORT else 0
+        held = math.gcd(height, 32 if transposed else max(_HELD // tile.depth, 32))
 
-        def advance(k: Array, state: tuple[T, Array, Array, Any]) -> tuple[T, Array, Array, Any]:
-            carry, slot, freed, found = state
+        def step(k: Array, state: tuple[ptx.Sums, Array, Array, Any]) -> Any:
+            sums, slot, freed, found = state
             ptx.wait_for_copies(ahead - 1)
             # Then all the threads' copies have landed, and none still reads the previous slot.
             pipeline.synchronise()
-            found = pipeline.request(loads, k + ahead, freed, found)
-            return step(k, slot, carry), lax.select(slot == ahead, 0, slot + 1), slot, found
+            if not lead:
+                found = pipeline.request(loads, k + ahead, freed, found)
+            for i, lefts in enumerate(itertools.batched(operands(k, slot), blocks)):
+                width = 2 * lefts[0].shape[1]
+                inputs = range(i * width, (i + 1) * width)
+                if lead and i == 0:
+                    sums = ptx.add_products(sums, lefts, inputs[:lead], stages, slot, transposed)
+                    found = pipeline.request(loads, k + ahead, freed, found)
+                    inputs = inputs[lead:]
+                sums = ptx.add_products(sums, lefts, inputs, stages, slot, transposed)
+            return sums, lax.select(slot == ahead, 0, slot + 1), slot, found
 
-        state = initial, jnp.int32(0), jnp.int32(ahead), loads.look_up(ahead)
-        return lax.fori_loop(0, lax.optimization_barrier(jnp.int32(loads.steps)), advance, state)[0]
+        zeros = ptx.Sums.zeros(blocks, height, held)
+        state = zeros, jnp.int32(0), jnp.int32(ahead), loads.look_up(ahead)
+        sums, *_ = _rolled(loads.steps, step, state)
+        padding = [jnp.float32(0)] * (-height % tile.unit // 2)  # An epilogue takes whole units.
+        totals = map(intrinsics.unpack, ptx.settled(sums, stages.dtype))
+        return [fragment(intrinsics.pack([*total, *padding])) for total in totals]
 
 
 class AsyncCopier(NamedTuple):
-    """The `Copier` for one slot. Every warpgroup of the block must make the same calls."""
+    """The `Copier` for one slot. Every warpgroup of the block must make the same calls.
+
+    The copies start only if `where` is true. A branch would keep ptxas from spreading their
+    arithmetic among the products.
+    """
 
     pipeline: Pipeline
     slot: Array
+    where: Array
 
     def copy_box(
         self, source: Ref, corner: tuple[Any, Any, Any], stages: Ref, first: int, height: int
     ) -> None:
-        (matrix, row, col), (_, rows, cols) = corner, source.shape
         box = ptx.Box(stages, first, height, self.pipeline.warpgroups)
-        sources = [jnp.where(row + place < rows, row + place, -1) for place in box.places()]
-        ptx.copy_rows(source, (matrix,), sources, (col, cols), box, self.slot)
+        ptx.copy_box(source, corner, box, self.slot, self.where)
+
+    def gather(
+        self, source: Ref, rows: list[Array], cols: Any, box: ptx.Box, *, zero_fill: bool
+    ) -> None:
+        ptx.gather_rows(source, rows, cols, box, self.slot, self.where, zero_fill=zero_fill)
 
     def once(self, copy: Callable[[], None]) -> None:
-        self.pipeline.once(copy)
+        self.pipeline.once(copy, self.where)
+
+
+def _rolled[S](count: Array | int, step: Callable[[Array, S], S], state: S) -> S:
+    """A loop that is never unrolled, since every step's addresses would then take registers."""
+
+    def body(k: Array, state: S) -> S:
+        ptx.forbid_unrolling()
+        return step(k, state)
+
+    # The barrier stops LLVM, but ptxas sees through it.
+    return lax.fori_loop(0, lax.optimization_barrier(jnp.int32(count)), body, state)

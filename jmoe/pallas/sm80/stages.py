@@ -30,6 +30,14 @@ def kind_of(scheme: Scheme | None, layout: str) -> type[StagedWeights]:
     return DenseWeights if scheme is None else decoded_kind(layout)
 
 
+def height_step(tile: Tile) -> int:
+    """The step in which the rows that are multiplied follow the live ones.
+
+    mma.sync is slow enough that dead rows hold up even a short tile. It takes eight at a time.
+    """
+    return tile.unit if tile.rows > 64 else max(tile.rows // 4, 8)
+
+
 def occupancy(
     tile: Tile, groups: int, card: Device, scheme: Scheme | None = None, layout: str = "out_in"
 ) -> Occupancy:

@@ -21,7 +21,7 @@ from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.simt.launch import Target, launch
 from jmoe.pallas.sm80 import ptx
 from jmoe.pallas.sm80.dense import staged_operands
-from jmoe.pallas.sm80.pipeline import Loads, Pipeline, Steps
+from jmoe.pallas.sm80.pipeline import AsyncCopier, Loads, Pipeline, Steps
 from jmoe.pallas.sm80.stages import occupancy
 
 
@@ -89,13 +89,13 @@ class _Block:
         boxes = [ptx.Box(smem, 0, tile.depth, tile.consumers) for smem in self.scratch.factors_smem]
         places = [box.places() for box in boxes]
 
-        def copy(k: Array, slot: Array, looked_up: list[list[Array]]) -> None:
+        def copy(k: Array, copier: AsyncCopier, looked_up: list[list[Array]]) -> None:
             for factor, found, own, col, box in zip(
                 schedule.inputs[:2], looked_up, places, schedule.columns(task), boxes, strict=True
             ):
                 sources = factor.rows.sources(found, task.rows - k * tile.depth, own)
                 cols = factor.offset + col, factor.offset + factor.width
-                ptx.copy_rows(factor.rows.array, (), sources, cols, box, slot)
+                copier.gather(factor.rows.array, sources, cols, box, zero_fill=True)
 
         return Loads(task.steps, copy, lambda k: schedule.look_up(task, k, places))
 

@@ -55,6 +55,8 @@ def _is_apt(problem: Problem, shape: Shape, tile: Tile) -> bool:
         return False  # The epilogue would spill beside a product that stays in float32.
     if shape.fp8 and promotions(tile) > 1 and tile.rows * tile.cols > 64 * 128:
         return False  # The main loop would spill beside the several products of a stage.
+    if (shape.inputs | shape.outputs) % SLAB_COLS and tile.rows > 160 and not shape.for_weights:
+        return False  # It loads the most rows for its outputs, and odd widths make that slower.
     if tile.cluster > 1 and (tile.rows < 96 or problem.rows_per_expert <= tile.rows):
         return False  # The second block would have few rows, and would halve the bytes in flight.
     return tile.consumers > 1 or tile.rows <= 64  # Nothing would hide a lone consumer's epilogue.
@@ -109,11 +111,9 @@ def _illegal_depth(tile: Tile, shape: Shape) -> str | None:
         return f"depth={tile.depth} does not divide the {shape.inputs} inputs"
     if tile.depth > shape.inputs:
         return f"depth={tile.depth} is more than the {shape.inputs} inputs"
-    if shape.scheme is None and needs_strips(shape.inputs, shape.outputs, shape.layout):
-        if tile.cluster > 1:
-            return f"weights whose widths are no multiple of {SLAB_COLS} are not multicast"
-        if tile.depth > SLAB_COLS and not shape.transposed:
-            return f"rows of {shape.inputs} weights take depth={SLAB_COLS}"
+    strips = shape.scheme is None and needs_strips(shape.inputs, shape.outputs, shape.layout)
+    if strips and tile.depth > SLAB_COLS and not shape.transposed:
+        return f"rows of {shape.inputs} weights take depth={SLAB_COLS}"
     return None
 
 

@@ -41,8 +41,9 @@ class TmaCopier(NamedTuple):
     def copy_strip(
         self, source: Ref, corner: tuple[Any, Any, Any], stages: Ref, first: int, height: int
     ) -> None:
-        """`copy_box` for 16-bit rows of any length. It neither multicasts nor arrives."""
-        ptx.copy_strip(source, corner, stages, (self.slot, first, height), self.full, self.barrier)
+        """`copy_box` for 16-bit rows of any length. It does not arrive."""
+        place, barrier = (self.slot, first, height), (self.full, self.barrier)
+        ptx.copy_strip(source, corner, stages, place, *barrier, multicast=self.tile.cluster > 1)
         self._hint()
 
     def once(self, copy: Callable[[], None]) -> None:

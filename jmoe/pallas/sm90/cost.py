@@ -4,6 +4,7 @@ import math
 import statistics
 from typing import Any, NamedTuple
 
+from jmoe.pallas.gemm.inputs import GemmInputs
 from jmoe.pallas.gemm.shape import Shape, group_sizes
 from jmoe.pallas.gemm.tile import MMA_M, Tile
 from jmoe.pallas.sm90.stages import stage_count_of
@@ -47,6 +48,7 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+_BURST_BYTES = 64
 
 
 class _Load(NamedTuple):
@@ -146,11 +148,13 @@ def rounds_result(shape: Shape, tile: Tile) -> bool:
     return shape.rounds and tile.swapped and tile.span >= shape.parts * BLOCK
 
 
-def streams(mean_rows: float | None, groups: int, result: Any, tile: Tile) -> bool:
+def streams(inputs: GemmInputs, result: Any, tile: Tile) -> bool:
     """Whether L2 should evict first the weights that only one tile reads, and keep the result.
 
-    A large result is written back less efficiently when it is allowed to fill the cache.
+    A large result is written back less efficiently when it is allowed to fill the cache. Rows that
+    start inside one of DRAM's bursts share it between two steps, so it has to stay for the second.
     """
-    if mean_rows is None:
+    rows, weights = inputs.mean_rows, inputs.weights
+    if rows is None or weights.length * weight_bits(weights.scheme) // 8 % _BURST_BYTES:
         return False
-    return mean_rows <= 2 * tile.rows and 2 * mean_rows * groups * result.shape[1] <= 40e6
+    return rows <= 2 * tile.rows and 2 * rows * inputs.groups.count * result.shape[1] <= 40e6

@@ -50,7 +50,7 @@ def gemm(inputs: GemmInputs, tile: Tile, target: Target, name: str, holds: Any =
     """Multiplies each group's rows by its weights, and returns the epilogue's outputs."""
     rows, weights, groups, epilogue = inputs.rows, inputs.weights, inputs.groups, inputs.epilogue
     output_types = epilogue.output_types(rows.count, weights.width)
-    streamed = streams(inputs.mean_rows, groups.count, jax.tree.leaves(output_types)[0], tile)
+    streamed = streams(inputs, jax.tree.leaves(output_types)[0], tile)
     stages = stage_count(tile, groups.count, weights.scheme, weights.layout, weights.width)
     col_tiles = pl.cdiv(weights.width * len(weights.parts), tile.span)
     most_tiles = most_row_tiles(rows.count, groups.count, tile.tiling) * col_tiles
@@ -171,7 +171,9 @@ class _Block:
             smem = scratch.weights_smem, *scratch.rows_smem
             return weights.multiply(TileRun(tile, work, height, steps, inputs.rows, *smem))
 
-        product = tile_product(inputs, work, staging, multiply)
+        product = tile_product(
+            inputs, work, staging, multiply, tile.rows if tile.swapped else tile.unit
+        )
         if inputs.early == "product":
             intrinsics.wait_for_previous_kernel()
         staging.unload(product, work, inputs.epilogue, self.outputs, inputs.term)

@@ -36,6 +36,7 @@ from jmoe.pallas.simt.intrinsics.primitive import (
 from jmoe.pallas.simt.intrinsics.runs import Runs, gather_run
 from jmoe.pallas.simt.intrinsics.threads import (
     approximate,
+    interleave,
     match,
     meet,
     pack,
@@ -69,6 +70,7 @@ __all__ = [
     "follow_previous_kernel",
     "gather_run",
     "increment",
+    "interleave",
     "interpret",
     "load",
     "mask_and_flip",

@@ -75,6 +75,11 @@ def unpack(values: Array) -> list[Array]:
     return emit(elements, values, results=[value_type(values.dtype)] * values.shape[1], pure=True)
 
 
+def interleave(vectors: Sequence[Array]) -> Array:
+    """One thread vector with the first element of each of `vectors`, then the second, and so on."""
+    return pack([value for values in zip(*map(unpack, vectors), strict=True) for value in values])
+
+
 @with_twin(jnp.where)
 def select(condition: Array, on_true: Any, on_false: Any) -> Array:
     """`jnp.where` without the fault in its lowering.
@@ -184,13 +189,14 @@ def sync_threads(scope: Literal["warp", "warpgroup"] = "warpgroup") -> None:
 
 
 def _meet_twin(barrier: Ref, warpgroups: int) -> None:
-    plgpu.barrier_arrive(barrier)
-    plgpu.barrier_wait(barrier)
+    if warpgroups > 1:
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
 
 
 @with_twin(_meet_twin)
-def meet(barrier: Ref, warpgroups: int) -> None:
-    """`sync_threads` for several warpgroups. Only the interpreter needs their `barrier`."""
+def meet(barrier: Ref | None, warpgroups: int) -> None:
+    """`sync_threads` for any warpgroups. Only the interpreter needs a `barrier`, for several."""
 
     def build() -> None:
         # Barrier 15 is free, since each warpgroup's own barrier is its index plus one.

@@ -38,10 +38,8 @@ from jmoe.pallas.simt.intrinsics.threads import pack, unpack
 QUAD = 4
 QUADS = WARP // QUAD
 
-_MMA = (
-    "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-    f" {registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(10, 4)};"
-)
+_OPERANDS = f"{registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(10, 4)}"
+_MMA = f"mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {_OPERANDS};"
 
 
 class Lines(NamedTuple):
@@ -110,3 +108,12 @@ def _tf32(line: Sequence[ir.Value], dtype: Any) -> list[ir.Value]:
         return [llvm.bitcast(int_type(), x) for x in line]
     text = "cvt.rn.tf32.f32 $0, $1;"
     return [mgpu_utils.inline_ptx(text, x, result_types=int_type()) for x in line]
+
+
+def mma_16(
+    left: Sequence[ir.Value], right: Sequence[ir.Value], sums: Sequence[ir.Value], dtype: Any
+) -> Sequence[ir.Value]:
+    """Emits one m16n8k16 product of words that hold `dtype`, and returns the four new sums."""
+    kind = "bf16" if dtype == jnp.bfloat16 else "f16"
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {_OPERANDS};"
+    return ptx(text, *left, *right, *sums, results=[ir.F32Type.get()] * 4)

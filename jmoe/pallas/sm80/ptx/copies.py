@@ -1,8 +1,9 @@
 """Filling stages by cp.async, and waiting for those copies."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,7 +16,6 @@ from jmoe.pallas.simt.intrinsics.primitive import (
     THREADS,
     Ref,
     base_address,
-    constant,
     emit,
     ptx,
     unswizzled,
@@ -64,60 +64,134 @@ class Box:
         row = warpgroup_index() * self.share + divide(thread_index(), self.row_threads)[0]
         return [row + top for top in self.tops]
 
+    def is_busy(self, top: int) -> Array | bool:
+        """Whether the thread has a row in that round."""
+        left = self.share - top
+        return left >= self.tops.step or thread_index() < left * self.row_threads
 
-def _copy_rows_twin(
-    source: Ref, matrix: tuple[Any, ...], rows: Sequence[Array], cols: Any, box: Box, slot: Array
+    def columns(self, first: Any, end: Any) -> tuple[Array, dict[int, Array]]:
+        """The thread's first column, and by offset in bytes whether each line's is before `end`."""
+        size = self.stages.dtype.itemsize
+        col = first + self._piece() // size
+        return col, {line: col < end - line // size for line in range(0, self.pitch, _LINE_BYTES)}
+
+    def target(self, slot: Array) -> Array:
+        """The offset in bytes of the thread's first piece."""
+        corner = (slot * self.stages.shape[1] + self.first) * self.pitch
+        return corner + swizzled(self.places()[0], self._piece(), self.pitch)
+
+    def _piece(self) -> Array:
+        return divide(thread_index(), self.row_threads)[1] * _PIECE_BYTES
+
+
+def _fill_twin(
+    matrix: Array, rows: Sequence[Array], cols: Any, box: Box, slot: Array, where: Any, dead: Any
 ) -> None:
     picked = jnp.concatenate([column(row)[:: box.row_threads] for row in rows])[: box.share]
     wanted = cols[0] + jnp.arange(box.stages.shape[2])
     # A read outside the source gives NaN, or the highest code.
-    tile = source[(*matrix, ...)].at[picked, wanted].get(mode="fill")
-    first = box.first + warpgroup_index() * box.share
-    live = (picked >= 0) & (wanted < cols[1])
-    box.stages[slot, pl.ds(first, box.share)] = jnp.where(live, tile, jnp.zeros_like(tile))
+    tile = matrix.at[picked, wanted].get(mode="fill")
+    tile = jnp.where(wanted < cols[1], tile, jnp.zeros_like(tile))
+    tile = jnp.where(picked >= 0, tile, jnp.full_like(tile, dead))
+
+    @pl.when(where)
+    def _() -> None:
+        box.stages[slot, pl.ds(box.first + warpgroup_index() * box.share, box.share)] = tile
 
 
-@with_twin(_copy_rows_twin)
-def copy_rows(
-    source: Ref, matrix: tuple[Any, ...], rows: Sequence[Array], cols: Any, box: Box, slot: Array
-) -> None:
-    """Starts to fill the warpgroup's share of a box with rows of `source[matrix]`.
+def _copy_box_twin(source: Ref, corner: Any, box: Box, slot: Array, where: Any) -> None:
+    (matrix, row, col), (_, height, width) = corner, source.shape
+    rows = [jnp.where(row + place < height, row + place, -1) for place in box.places()]
+    _fill_twin(source[matrix], rows, (col, width), box, slot, where, dead=0)
 
-    `rows` has the source's row for each of `box.places()`, or -1 for zeros. `cols` is the first
-    column and the column from which on there are zeros. Both must be at multiples of 16 bytes.
+
+@with_twin(_copy_box_twin)
+def copy_box(source: Ref, corner: tuple[Any, Any, Any], box: Box, slot: Array, where: Any) -> None:
+    """If `where` is true, starts to fill the warpgroup's share of a box from `source[corner]`.
+
+    What lies outside that matrix becomes zeros. The column must be at a multiple of 16 bytes.
     """
-    dtype, pitch = jnp.dtype(source.dtype), box.pitch
-    row, piece = divide(thread_index(), box.row_threads)
-    col = cols[0] + piece * (_PIECE_BYTES // dtype.itemsize)
-    lines = range(0, pitch, _LINE_BYTES)
-    sizes = [jnp.where(col + line // dtype.itemsize < cols[1], _PIECE_BYTES, 0) for line in lines]
-    place = slot * box.stages.shape[1] + box.first + warpgroup_index() * box.share + row
-    spare = box.share % box.tops.step  # The rows of a last round that leaves some threads idle.
+    (matrix, row, col), (_, height, width) = corner, source.shape
+    row, (col, lines) = row + box.places()[0], box.columns(col, width)
+    copies = [
+        _Copy(top, top, line, where & box.is_busy(top), inside & (row < height - top))
+        for top in box.tops
+        for line, inside in lines.items()
+    ]
+    _start(source, (matrix, row, col), box, slot, copies)
 
-    def build(memory: Any, shared: Any, target: Any, busy: Any, col: Any, *rest: Any) -> None:
-        index, rest = rest[: len(matrix)], rest[len(matrix) :]
-        start = locate(memory, dtype, (*index, constant(0), col))[1]
-        target = arith.addi(base_address(shared), target)
-        for top, row in zip(box.tops, rest[len(lines) :], strict=True):
-            live = arith.cmpi(arith.CmpIPredicate.sge, row, constant(0))
-            guard = "@$4" if spare and top == box.tops[-1] else ""
-            for line, size in zip(lines, rest[: len(lines)], strict=True):
-                text = (
-                    f"{{ .reg .b64 from; mad.wide.u32 from, $1, {source_pitch}, $2;"
-                    f" {guard} cp.async.cg.shared.global [$0 + {top * pitch + line}],"
-                    f" [from + {line}], {_PIECE_BYTES}, $3; }}"
-                )
-                ptx(text, target, row, start, arith.select(live, size, constant(0)), busy)
 
+def _gather_rows_twin(
+    source: Ref, rows: Any, cols: Any, box: Box, slot: Array, where: Any, *, zero_fill: bool
+) -> None:
+    # NaN stands for the stale bits that the GPU leaves.
+    _fill_twin(source[...], rows, cols, box, slot, where, dead=0 if zero_fill else jnp.nan)
+
+
+@with_twin(_gather_rows_twin)
+def gather_rows(
+    source: Ref,
+    rows: Sequence[Array],
+    cols: tuple[Any, Any],
+    box: Box,
+    slot: Array,
+    where: Any,
+    *,
+    zero_fill: bool,
+) -> None:
+    """`copy_box` for any rows of a matrix, of which `rows` has one for each of `box.places()`.
+
+    A negative row is not read: its place keeps stale bits, or with `zero_fill` gets zeros. `cols`
+    is the first column and the column from which on there are zeros.
+    """
+    col, lines = box.columns(*cols)
+    for top, row in zip(box.tops, rows, strict=True):
+        starts, reads = (True, row >= 0) if zero_fill else (row >= 0, True)
+        copies = [
+            _Copy(0, top, line, where & box.is_busy(top) & starts, inside & reads)
+            for line, inside in lines.items()
+        ]
+        _start(source, (row, col), box, slot, copies)
+
+
+class _Copy(NamedTuple):
+    """One cp.async, by its offsets from the thread's first piece."""
+
+    source_row: int
+    row: int
+    line: int  # In bytes, along the row.
+    starts: Array
+    reads: Array  # If this is false, the copy writes zeros.
+
+
+def _start(source: Ref, index: Sequence[Any], box: Box, slot: Array, copies: list[_Copy]) -> None:
+    """Starts copies that share one address in `source`, and so cost no arithmetic of their own."""
+    dtype = jnp.dtype(source.dtype)
     source_pitch = source.shape[-1] * dtype.itemsize
-    target = swizzled(place, piece * _PIECE_BYTES, pitch)
-    emit(build, source, unswizzled(box.stages), target, row < spare, col, *matrix, *sizes, *rows)
+
+    def build(memory: Any, shared: Any, target: Any, *rest: Any) -> None:
+        addresses = arith.addi(base_address(shared), target), locate(memory, dtype, rest[:rank])[1]
+        for copy, flags in zip(copies, itertools.batched(rest[rank:], 2), strict=True):
+            text = (
+                f"@$2 cp.async.cg.shared.global [$0 + {copy.row * box.pitch + copy.line}],"
+                f" [$1 + {copy.source_row * source_pitch + copy.line}], {_PIECE_BYTES}, $3;"
+            )
+            ptx(text, *addresses, *flags)
+
+    rank, flags = len(index), [flag for copy in copies for flag in (copy.starts, ~copy.reads)]
+    emit(build, source, unswizzled(box.stages), box.target(slot), *index, *flags)
 
 
 @with_twin(lambda: None)
 def commit_copies() -> None:
     """Closes a group of this thread's copies, which may be empty."""
     emit(lambda: ptx("cp.async.commit_group;"))
+
+
+@with_twin(lambda: None)
+def forbid_unrolling() -> None:
+    """Keeps ptxas from unrolling the loop of copies whose body starts here."""
+    emit(lambda: ptx('.pragma "nounroll";'))
 
 
 @with_twin(lambda pending: None)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, nvvm
+from jaxlib.mlir.dialects import arith, gpu, llvm, nvvm
 
 from jmoe.pallas.simt.intrinsics.primitive import (
     Ref,
@@ -159,7 +159,12 @@ def copy_rows(
 
 
 def _copy_strip_twin(
-    source: Ref, corner: tuple[Any, Any, Any], stages: Ref, place: tuple[Any, int, int], *_: Any
+    source: Ref,
+    corner: tuple[Any, Any, Any],
+    stages: Ref,
+    place: tuple[Any, int, int],
+    *_: Any,
+    **__: Any,
 ) -> None:
     (matrix, row, col), (slot, first, height) = corner, place
     index = row + jnp.arange(height)[:, None], col + jnp.arange(SLAB_COLS)
@@ -174,6 +179,8 @@ def copy_strip(
     place: tuple[Any, int, int],
     barriers: Ref,
     index: Array,
+    *,
+    multicast: bool,
 ) -> None:
     """Starts to copy 64 columns of a matrix by TMA, from `source[corner]`, with zeros outside it.
 
@@ -195,6 +202,7 @@ def copy_strip(
             barrier=barriers[index],
             arrive=False,
             predicate=leader,
+            collective=gpu.Dimension.x if multicast else None,
         )
 
     emit(build, source, unswizzled(stages), barriers, index, *corner, slot)
