@@ -235,6 +235,14 @@ def _update(a: Any, b: Any, gate: str | None) -> Array | float:
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
+def _prepared_code(bits: Array, pair: np.ndarray, format: str) -> Array:
+    """One of the four codes in 16 bits of a prepared weight (see `jmoe.quant.prepared`)."""
+    if format == "int4":
+        return (bits >> 4 * pair & 15).astype(jnp.float32)
+    bfloat16 = jnp.where(pair < 3, bits << 3 * pair, (bits >> 10 & 0b11011) * 2208)
+    return (bfloat16 >> 12 & 8 | bfloat16 >> 6 & 7).astype(jnp.float32)
+
+
 def _dequantized(weight: QuantizedWeight) -> Array:
     """The weight as float32 [E, out, in], by looking up each code, zero point and scale."""
     scheme, (count, outputs, inputs) = weight.scheme, weight.shape
@@ -249,7 +257,12 @@ def _dequantized(weight: QuantizedWeight) -> Array:
     def nibble(byte: Array, index: np.ndarray) -> Array:
         return jnp.where(index % 2, byte // 16, byte % 16)
 
-    if scheme.format.endswith("4"):
+    if scheme.prepared:
+        # Half a word has the codes of four inputs that are eight apart.
+        first = column // 32 * 16 + column % 8 * 2
+        low, high = (look_up(weight.values, row, first + i).astype(jnp.int32) for i in (0, 1))
+        codes = _prepared_code(high * 256 + low, column % 32 // 8, scheme.format)
+    elif scheme.format.endswith("4"):
         codes = nibble(look_up(weight.values, row, column // 2), column)
     else:
         codes = jnp.asarray(weight.values, jnp.float32)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jmoe
+from jmoe import device
 
 # The accuracy contract. Gradients get twice as much.
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}
@@ -51,6 +52,10 @@ class Case(NamedTuple):
 
 def normal(rng, shape, dtype="float32", scale=1.0):
     return (scale * rng.standard_normal(shape, np.float32)).astype(jnp.dtype(dtype))
+
+
+def most_experts(backend):
+    return 3072 if backend == "pallas" and device.current().shared_bytes == 99 * 1024 else 4096
 
 
 def make_case(

@@ -22,6 +22,8 @@ from jmoe.routing import Router
 
 Inputs = dict[str, Any]
 
+_QUICK = {"xla_gpu_autotune_level": 0}  # Tuning the oracle's matmuls would take most of the time.
+
 
 class Check(NamedTuple):
     """`call(inputs, backend)` must be within `bound` of the oracle, which is `call(inputs, None)`.
@@ -45,7 +47,9 @@ class Check(NamedTuple):
     def errors(self, backend: str) -> dict[str, tuple[float, float]]:
         """The relative error of the result, and of the worst gradient, each with its bound."""
         found, expected = (
-            jax.jit(functools.partial(self.results, backend=name))(self.inputs)
+            jax.jit(functools.partial(self.results, backend=name), compiler_options=_QUICK)(
+                self.inputs
+            )
             for name in (backend, None)
         )
         result, gradients = map(jax.tree.leaves, jax.tree.map(relative_error, found, expected))
@@ -106,6 +110,10 @@ def _with_extras(weight: QuantizedWeight) -> QuantizedWeight:
         pairs = np.random.default_rng(7).choice([0x78, 0x89, 0x97], (count, outputs // 2, groups))
         return dataclasses.replace(weight, zeros=jnp.uint8(pairs))
     return weight
+
+
+def _prepared(check: Check) -> Check:
+    return check._replace(inputs=check.inputs | {"experts": check.inputs["experts"].prepare()})
 
 
 def _with_masters(check: Check, compute: str) -> Check:
@@ -171,12 +179,15 @@ _ALL = *_FROZEN, "experts"
 
 CHECKS: dict[str, Callable[[], Check]] = {
     "one-token": lambda: _layer(1),
+    "gemv": lambda: _layer(1, layout="out_in", biases=True),
+    "quantised-gemv": lambda: _prepared(_quantised(_layer(1, 256, 256), "fp8_block", "mxfp4")),
     "decoding": lambda: _layer(9, layout="out_in"),
     "training": lambda: _layer(1200, dtype="float16", biases=True, trained=_ALL),
     "block-fp8": lambda: _quantised(_layer(2000, 256, 256), "fp8_block", "fp8_block"),
     "fp8-by-row": lambda: _quantised(_layer(19, 256, 256), "fp8_channel", "fp8_tensor"),
     "fp4": lambda: _quantised(_layer(19, 256, 256), "mxfp4", "nvfp4"),
     "integers": lambda: _quantised(_layer(19, 256, 256, trained=_FROZEN), "int4", "int8", 64),
+    "prepared": lambda: _prepared(_quantised(_layer(19, trained=_FROZEN), "int4", "nvfp4", 64)),
     "adapters": lambda: _adapted(_layer(2100, trained=(*_ALL, "lora"))),
     "odd-widths": lambda: _adapted(_layer(70, 88, 176, biases=True, trained=(*_ALL, "lora"))),
     "odd-4-bits": lambda: _quantised(_layer(70, 96, 352, trained=_FROZEN), "int4", "mxfp4", 32),

@@ -35,6 +35,7 @@ from jmoe.pallas.sm80 import generation as sm80
 from jmoe.pallas.sm90 import generation as sm90
 from jmoe.problem import Problem
 from jmoe.quant.format import Parts
+from jmoe.quant.fp8 import BLOCK
 from jmoe.quant.weight import weight_bits
 from jmoe.routing import Routing
 
@@ -73,8 +74,8 @@ class PallasBackend:
     def unsupported(self, problem: Problem, tactic: Any = None) -> str | None:
         if reason := self.unavailable(problem.device):
             return reason
-        if problem.x_format and not (problem.w1_format and problem.w1_format.rows):
-            return "the kernels multiply an fp8 lhs only by fp8 weights"
+        if reason := _fp8_rows_obstacle(problem):
+            return reason
         if problem.dtype not in ("bfloat16", "float16"):
             return f"the kernels take bfloat16 and float16, not {problem.dtype}"
         if reason := _width_obstacle(problem):
@@ -148,6 +149,19 @@ def _card(found: Device) -> Device:
 def _generation(problem: Problem) -> Generation:
     options, gemms = GENERATIONS[_card(problem.device).capability], shapes(problem).values()
     return next(option for option in options if all(map(option.takes, gemms)))
+
+
+def _fp8_rows_obstacle(problem: Problem) -> str | None:
+    """Rows that arrive in fp8 must not be rounded a second time."""
+    rows, weights = problem.x_format, problem.w1_format
+    if rows is None:
+        return None
+    if not (weights and weights.rows):
+        return "the kernels multiply an fp8 lhs only by fp8 weights"
+    in_fp8 = _generation(problem).multiplies_fp8
+    if in_fp8(weights) and not in_fp8(rows):
+        return f"an lhs with a scale for each {rows.group} inputs needs fp8 blocks under {BLOCK}"
+    return None
 
 
 def _width_obstacle(problem: Problem) -> str | None:

@@ -7,10 +7,19 @@ from jax import Array
 
 from jmoe.experts import Experts, w1_arrays
 from jmoe.operands import BatchedOperands, LayerOperands, MaskedOperands, MatmulOperands, Saved
-from jmoe.pallas.gemm.epilogue import Activate, ActivateAndRound, Gating, Store, StoreAndZeroTail
+from jmoe.pallas.gemm.epilogue import (
+    Activate,
+    ActivateAndRound,
+    Gating,
+    Hidden,
+    Store,
+    StoreAndZeroTail,
+)
 from jmoe.pallas.gemm.rows import Rows, RowWeights
 from jmoe.pallas.gemm.schedule import Grouping, Groups
 from jmoe.pallas.gemm.shape import shapes
+from jmoe.pallas.gemv import kernels as gemv
+from jmoe.pallas.gemv.tiles import is_gemv
 from jmoe.pallas.generation import Setup
 from jmoe.pallas.lora.adapters import Adapters
 from jmoe.pallas.projection import Projection, project
@@ -28,6 +37,7 @@ def layer(operands: LayerOperands, setup: Setup, keep: bool) -> tuple[Array, Sav
 
     The plan and the pre-activation then leave jmoe, so their kernels may not release early.
     """
+    setup = _without_gemv(setup) if keep else setup
     problem, early_stages = setup.problem, setup if keep else setup.internal()
     routing, plan = _plan(operands, early_stages, keep)
     adapters = Adapters(operands, routing, plan, early_stages, keep={"up": keep, "down": keep})
@@ -36,7 +46,13 @@ def layer(operands: LayerOperands, setup: Setup, keep: bool) -> tuple[Array, Sav
     on_output = None if routing is None or problem.weight_on_input else routing.weights
     terms = CombineInputs.of(plan, on_output, operands.live_tokens)
 
-    h = project(x, up, _activate(setup, keep), early_stages, holds=down.weights)
+    holds = down.weights, down.bias if is_gemv(down.tile) else None
+    if is_gemv(up.tile):
+        h = Hidden(gemv.up(_lone(x, up), Gating.of(problem), up.tile, early_stages.target, holds))
+    else:
+        h = project(x, up, _activate(setup, keep), early_stages, holds=holds)
+    if is_gemv(down.tile):
+        return gemv.down(_lone(h.rows, down), down.tile, setup.target), None
     store = Store(problem.wide_dtype)
     y = project(h.rows, down, store, setup.internal(), held=True, holds=terms.reads_early)
     out = combine(y, terms, problem, setup.target)
@@ -79,6 +95,21 @@ def groups_of(operands: MatmulOperands | MaskedOperands) -> Groups:
 
 def flat_rows(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
+
+
+def _lone(rows: Rows, projection: Projection) -> gemv.GemvInputs:
+    assert isinstance(projection.groups, OneTokenPlan)
+    return gemv.GemvInputs(rows.array, projection.weights, projection.bias, projection.groups)
+
+
+def _without_gemv(setup: Setup) -> Setup:
+    """The setup with a GEMM in place of any GEMV, which keeps nothing for a backward pass."""
+    tiles = {
+        name: setup.generation.best_tiles(setup.problem, shape)[0]
+        for name, shape in shapes(setup.problem).items()
+        if is_gemv(getattr(setup.tactic, name))
+    }
+    return setup._replace(tactic=dataclasses.replace(setup.tactic, **tiles))
 
 
 def _plan(
@@ -149,6 +180,7 @@ def _rows(
 def _activate(setup: Setup, keep: bool) -> Activate:
     """The up projection's epilogue, which also rounds to fp8 where the tile allows that."""
     problem, gating = setup.problem, Gating.of(setup.problem)
-    if not keep and setup.generation.rounds_result(shapes(problem)["up"], setup.tactic.up):
+    takes_fp8 = not keep and not is_gemv(setup.tactic.down)
+    if takes_fp8 and setup.generation.rounds_result(shapes(problem)["up"], setup.tactic.up):
         return ActivateAndRound(gating, problem.dtype)
     return Activate(gating, problem.dtype, keep)

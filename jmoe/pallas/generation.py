@@ -10,6 +10,7 @@ from jmoe.pallas.gemm.schedule import Groups
 from jmoe.pallas.gemm.shape import Shape, shapes
 from jmoe.pallas.gemm.tactic import tactic_type
 from jmoe.pallas.gemm.tile import Tile
+from jmoe.pallas.gemv import tiles as gemv
 from jmoe.pallas.simt.launch import Target
 from jmoe.problem import Problem
 from jmoe.quant.format import Scheme
@@ -18,8 +19,8 @@ from jmoe.quant.format import Scheme
 class Generation(Protocol):
     """A module with the two main loops for one family of cards, and the choice of their tiles.
 
-    Where `problem.batch_invariant` is set, all the tiles that a generation ranks or accepts for a
-    GEMM must sum its inputs in the same order. A split-K tile would have to be refused there.
+    All the tiles that a generation accepts for a GEMM must sum its inputs in the same order, or be
+    refused where `problem.batch_invariant` is set.
     """
 
     def __hash__(self) -> int: ...
@@ -66,7 +67,10 @@ class Setup(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def candidates(problem: Problem, generation: Generation) -> tuple[Any, ...]:
     """The tactics worth trying. Tactic i has the i-th best tile of each GEMM, or else its last."""
-    ranked = {name: generation.best_tiles(problem, gemm) for name, gemm in shapes(problem).items()}
+    ranked = {
+        name: gemv.ranked(problem, name, shape, generation.best_tiles(problem, shape))
+        for name, shape in shapes(problem).items()
+    }
 
     def tactic(rank: int) -> Any:
         tiles = {name: best[min(rank, len(best) - 1)] for name, best in ranked.items()}
@@ -83,6 +87,8 @@ def illegal(problem: Problem, tactic: Any, generation: Generation) -> str | None
     for name, shape in shapes(problem).items():
         if not isinstance(tile := getattr(tactic, name), Tile):
             return f"in the tactic's `{name}`, expected a Tile, got {tile!r}"
-        if reason := generation.illegal_tile(problem, shape, tile):
+        if reason := (gemv if gemv.is_gemv(tile) else generation).illegal_tile(
+            problem, shape, tile
+        ):
             return f"in the tactic's `{name}`, {reason}"
     return None

@@ -21,7 +21,6 @@ from jmoe.pallas.quant.round_rows import round_rows
 from jmoe.pallas.quant.scale_table import ScaleTable
 from jmoe.pallas.quant.widen_rows import widen_rows
 from jmoe.quant.format import Scheme
-from jmoe.quant.fp8 import BLOCK
 from jmoe.quant.weight import input_scales
 
 
@@ -83,7 +82,7 @@ def project(
         holds: The arrays that a later kernel reads early.
     """
     row_format = projection.row_format(setup.generation)
-    if rows.scales is not None and (not row_format or rows.scales.across % BLOCK):
+    if rows.scales is not None and not row_format:
         rows = _widened(rows, projection, setup)
     gemm = GemmInputs(
         rows,

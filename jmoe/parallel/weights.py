@@ -12,6 +12,7 @@ from jmoe.lora import LoRA
 from jmoe.masters import roundings
 from jmoe.parallel.axes import AnyMesh, Axes, AxisNames, checked_axes, devices_along, spec
 from jmoe.quant.format import Scheme
+from jmoe.quant.prepared import RUN
 from jmoe.quant.weight import FORMATS, QuantizedWeight
 
 
@@ -94,9 +95,9 @@ def whole_matrix_scales(weight: QuantizedWeight) -> list[str]:
 def _check_cut(name: str, format: str, what: str, share: int, step: int) -> None:
     if share % step:
         raise ValueError(
-            f'{name} is in "{format}", where runs of {step} {what} share a scale or a byte, '
-            f"but model_axis leaves each device {share}. Split the width over fewer devices, and "
-            "the experts over more."
+            f'{name} is in "{format}", where runs of {step} {what} share a scale or their '
+            f"bytes, but model_axis leaves each device {share}. Split the width over fewer "
+            "devices, and the experts over more."
         )
 
 
@@ -107,4 +108,4 @@ def _output_step(weight: QuantizedWeight) -> int:
 
 
 def _input_step(scheme: Scheme) -> int:
-    return math.lcm(scheme.group or 1, FORMATS[scheme.format].packing)
+    return math.lcm(scheme.group or 1, RUN if scheme.prepared else FORMATS[scheme.format].packing)

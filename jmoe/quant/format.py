@@ -22,6 +22,7 @@ class Scheme:
     # Whether each half of the outputs has its own scale, global scale or blocks.
     halves: bool = False
     static: bool = False  # Whether activations are quantised by a fixed `input_scale`.
+    prepared: bool = False  # Whether the codes are in the order of `prepared.py`.
 
     @property
     def fp8(self) -> bool:
@@ -38,7 +39,8 @@ class Scheme:
 
     def __str__(self) -> str:
         """The scheme's name. Saved tuning tables hold it, so it must not change."""
-        flags = [name for name in ("signed", "zeros", "halves", "static") if getattr(self, name)]
+        names = "signed", "zeros", "halves", "static", "prepared"
+        flags = [name for name in names if getattr(self, name)]
         group = [f"g{self.group}"] if self.group else []
         return "/".join([self.format, *group, self.scale_dtype, *flags])
 

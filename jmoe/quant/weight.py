@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jmoe.checks import DTYPES, LAYOUTS, check_array, check_choice, check_count, check_type, static
-from jmoe.quant import fp4, fp8
+from jmoe.quant import fp4, fp8, prepared
 from jmoe.quant.format import Format, Parts, Scheme, as_bytes, check_part
 from jmoe.quant.integer import Integer
 
@@ -44,6 +44,8 @@ class QuantizedWeight:
         halves: Whether fp8_block's blocks restart at the second half of the outputs. It is needed
             only where the scales' shape cannot tell, and an error then asks for it. Without it,
             [E, 2, 1] scales mean two halves, though two small blocks may have that shape too.
+        prepared: Whether `values` are in the order that `Experts.prepare` gives. Only that method
+            should set it, since the order may change with any release.
     """
 
     format: str = dataclasses.field(metadata={"static": True})
@@ -54,6 +56,7 @@ class QuantizedWeight:
     global_scale: Array | None = None
     input_scale: Array | None = None
     halves: bool | None = static(default=None)
+    prepared: bool = static(default=False)
 
     def __post_init__(self) -> None:
         # Arrays are checked at the call: JAX rebuilds pytrees around stacked or abstract leaves.
@@ -88,7 +91,13 @@ class QuantizedWeight:
         if self.input_scale is not None:
             check_part(self.format, "input_scale", self.input_scale, ["float32"], [(), (1,)])
         scheme = format.scheme(self.parts, self.halves)
-        return dataclasses.replace(scheme, static=self.input_scale is not None)
+        if self.prepared and not can_prepare(self.format, self.shape[2]):
+            raise ValueError(
+                f"A prepared weight has 4-bit codes in runs of {prepared.RUN} inputs, but this one "
+                f'is in "{self.format}" with {self.shape[2]}. Cut a weight before you prepare it.'
+            )
+        static = self.input_scale is not None
+        return dataclasses.replace(scheme, static=static, prepared=self.prepared)
 
 
 def quantize(
@@ -136,6 +145,17 @@ def dequantize(weight: QuantizedWeight, *, layout: str = "in_out") -> Array:
     return _decode(weight.parts, weight.scheme, layout)
 
 
+def can_prepare(format: str, inputs: int) -> bool:
+    return FORMATS[format].packing == 2 and inputs % prepared.RUN == 0
+
+
+def prepare(weight: QuantizedWeight) -> QuantizedWeight:
+    """The weight with its codes in the order that decodes fastest, which may be their own."""
+    if weight.prepared or not can_prepare(weight.format, weight.shape[-1]):
+        return weight
+    return dataclasses.replace(weight, values=_reorder(weight.values, weight.format), prepared=True)
+
+
 def without_halves(weight: QuantizedWeight) -> QuantizedWeight:
     """The weight, marked as one matrix, so that a part of it is never mistaken for two halves."""
     return dataclasses.replace(weight, halves=False) if weight.format == "fp8_block" else weight
@@ -161,6 +181,9 @@ def shared_input_scale(weights: Sequence[Array | QuantizedWeight]) -> Array | No
 
 def decode(parts: Parts, scheme: Scheme) -> Array:
     """Decodes one expert's arrays to float32 [out, in]."""
+    if scheme.prepared:
+        table = jnp.asarray(prepared.code_table(scheme.format))
+        parts = parts._replace(values=prepared.restored(parts.values, table))
     return FORMATS[scheme.format].decode(parts, scheme)
 
 
@@ -215,6 +238,11 @@ def encode(w: Array, scheme: Scheme, layout: str) -> Parts:
         each = jax.shard_map(each, mesh=sharding.mesh, out_specs=jax.P(axes), axis_names=names)
     like = jax.eval_shape(one, jax.ShapeDtypeStruct(w.shape[1:], w.dtype))
     return jax.tree.map(lambda array, like: array.view(like.dtype), each(w), like)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _reorder(values: Array, format: str) -> Array:
+    return prepared.reordered(values, jnp.asarray(prepared.word_table(format)))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

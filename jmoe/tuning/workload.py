@@ -102,7 +102,7 @@ def _weight(case: dict[str, Array], name: str, scheme: Scheme | None) -> Weight:
     prefix = f"{name}."
     arrays = {key.removeprefix(prefix): case[key] for key in case if key.startswith(prefix)}
     halves = scheme.halves if scheme.format == "fp8_block" else None
-    return QuantizedWeight(scheme.format, halves=halves, **arrays)
+    return QuantizedWeight(scheme.format, halves=halves, prepared=scheme.prepared, **arrays)
 
 
 def specs(problem: Problem) -> Specs:

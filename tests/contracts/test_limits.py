@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import jmoe
-from jmoe import device
 from tests.layers import (
     assert_close,
     assert_forward,
     assert_trained,
     call,
     make_case,
+    most_experts,
     oracle_train,
     train,
 )
@@ -27,8 +27,7 @@ PER_TOKEN = "x", "logits", "cotangent"
 
 @pytest.mark.slow
 def test_the_most_experts_and_choices(compiled_backend):
-    small = compiled_backend == "pallas" and device.current().shared_bytes == 99 * 1024
-    count = 3072 if small else 4096
+    count = most_experts(compiled_backend)
     case = make_case(5, model=64, hidden=64, count=count, router=jmoe.Router(64, scale=8))
     assert_trained(train(case, compiled_backend), case)
 
@@ -53,11 +52,11 @@ def test_the_most_rows_are_lowered(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", [None, "fp8_block", "int4-32"])
 def test_weights_past_two_to_the_31_elements(variant):
-    last = make_case(model=1024, hidden=576, count=2, router=jmoe.Router(1))
+    last = make_case(model=1024, hidden=704, count=2, router=jmoe.Router(1))
     last = with_variants(last, variant, variant).routed(np.arange(19)[:, None] % 2)
-    pad = jax.jit(functools.partial(jnp.pad, pad_width=[(4094, 0), (0, 0), (0, 0)]))
+    pad = jax.jit(functools.partial(jnp.pad, pad_width=[(3070, 0), (0, 0), (0, 0)]))
     case = last._replace(experts=jax.tree.map(pad, last.experts))
-    assert_forward(call(case.routed(last.routing.ids + 4094), backend="pallas"), last)
+    assert_forward(call(case.routed(last.routing.ids + 3070), backend="pallas"), last)
 
 
 @pytest.mark.gpu

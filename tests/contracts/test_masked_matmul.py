@@ -73,7 +73,8 @@ def test_padding_adds_nothing_to_the_gradients(compiled_backend):
         *on_both("fp8_block", (GROUPS, ROWS, 2)),
         *on_both("fp8_channel", (GROUPS, ROWS)),
         *on_both("fp8_block-64", (GROUPS, ROWS, 3)),
-        *on_both("fp8_block", (GROUPS, ROWS, 6)),
+        *on_both("fp8_block-64", (GROUPS, ROWS, 6)),
+        ("xla", "fp8_block", (GROUPS, ROWS, 6)),
         ("xla", None, ()),
     ],
 )
@@ -92,6 +93,17 @@ def test_an_fp8_lhs_is_not_rounded_again(compiled_backend, variant, scales):
         spread = scales.repeat({2: [128, 64], 3: 64, 6: 32}[scales.shape[2]], axis=2)
     expected = (np.float64(lhs) * spread) @ np.float64(plain)
     assert_close(masked(result, COUNTS), masked(expected, COUNTS), TOLERANCE[result.dtype.name])
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_channel"])
+def test_hopper_leaves_an_lhs_to_xla_that_it_would_round_again(format):
+    lhs, rhs = operands("float16")
+    multiply = functools.partial(jmoe.masked_matmul, lhs_scales=np.ones((GROUPS, ROWS, 6), "f"))
+    arrays = lhs.astype(E4M3), jmoe.quantize(rhs, format), COUNTS
+    with jmoe.target("H100"), pytest.raises(ValueError, match="each 32 inputs needs fp8 blocks"):
+        jax.eval_shape(functools.partial(multiply, backend="pallas"), *arrays)
+    with jmoe.target("A10"):
+        assert [choice.backend for choice in jmoe.explain(multiply, *arrays)] == ["pallas"]
 
 
 @pytest.mark.parametrize("block", [128, 32])

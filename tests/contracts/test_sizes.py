@@ -12,6 +12,7 @@ from tests.layers import (
     assert_zero,
     call,
     make_case,
+    most_experts,
     train,
     train_optimized,
 )
@@ -54,6 +55,7 @@ def on_backends(small, large):
 
 @pytest.mark.parametrize(("name", "count"), on_backends([1, 3], [160, 384, 1024, 1025, 4096]))
 def test_the_last_of_any_number_of_experts(name, count):
+    count = min(count, most_experts(name))
     case = make_case(3, model=128, hidden=64, count=1, router=jmoe.Router(1))
     logits = np.tile(np.arange(count, dtype=np.float32) / count, (3, 1))
     routing = jmoe.route(logits, case.router, backend=name)

@@ -48,7 +48,7 @@ def widest():
     "make", [grouped, mapped, routed, widest, pytest.param(adapted, marks=pytest.mark.memcheck)]
 )
 def test_a_token_alone_has_the_bits_that_it_has_in_a_batch(make):
-    case, layer = make(), jax.jit(functools.partial(call, backend="pallas"))
+    case, layer = make(), jax.jit(functools.partial(call, backend="pallas", batch_invariant=True))
     together = layer(case)
     assert_forward(together, case)
     assert_same_bits(np.concatenate([layer(case.take([i])) for i in range(3)]), together)

@@ -171,8 +171,7 @@ class Gating:
         """The inverse of `operands`."""
         if self.gate != "interleaved":
             return operands
-        pairs = zip(*map(intrinsics.unpack, operands), strict=True)
-        return [intrinsics.pack([value for pair in pairs for value in pair])]
+        return [intrinsics.interleave(operands)]
 
 
 class Hidden(NamedTuple):

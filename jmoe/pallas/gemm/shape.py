@@ -72,8 +72,7 @@ def shapes(problem: Problem) -> dict[str, Shape]:
     layout1, layout2 = ("out_in" if scheme else layout for scheme in (first, second))
     if problem.direction == "forward":
         parts = 2 if problem.gate in ("first", "last", "pair") else 1
-        given = problem.x_format if problem.x_format and suits_fp8(problem.x_format) else None
-        rows = given or (first and first.rows), second and second.rows
+        rows = problem.x_format or (first and first.rows), second and second.rows
         steps = [bool(scheme and scheme.group) for scheme in rows]
         up = Shape(model, outputs // parts, layout1, parts, scheme=first, scaled_by_step=steps[0])
         down = Shape(hidden, model, layout2, scheme=second, scaled_by_step=steps[1])

@@ -13,12 +13,14 @@ from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.mma import ptx
 from jmoe.pallas.mma.coefficients import own_places
 from jmoe.pallas.mma.staged import TileRun
-from jmoe.pallas.mma.stored import StoredWeights
+from jmoe.pallas.mma.stored import Offsets, StoredWeights
 from jmoe.pallas.quant.codec import narrowed, scaled
-from jmoe.pallas.quant.codecs import CODECS
+from jmoe.pallas.quant.codecs import CODECS, NIBBLE_CODECS
+from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import QUAD
 from jmoe.pallas.simt.slab import SLAB_COLS
 from jmoe.quant.format import Scheme
+from jmoe.quant.prepared import RUN
 from jmoe.quant.weight import weight_bits
 
 _ROOMY = 64 * 128  # Up to this many accumulators leave registers for a second set of codes.
@@ -78,12 +80,10 @@ class DecodedWeights(_InRegisters):
 
         def fetch(first: int, block: int) -> Callable[[], Array]:
             """Starts an operand's loads, and returns the function that decodes it."""
-            offsets = [(down, first + across) for down, across in ptx.fragment_offsets(SLAB_COLS)]
-            size = weight_bits(self.scheme) // 4
-            pairs = self._codes(run, slot, (places[block], col), offsets[::2], size)
+            pairs = self._pairs(run, slot, places[block], first)
             picks = [
-                (down // 8, across // group % sharers if sharers > 1 else None)
-                for down, across in offsets
+                (down // 8, (first + across) // group % sharers if sharers > 1 else None)
+                for down, across in ptx.fragment_offsets(SLAB_COLS)
             ]
             shared = prepared(block, first // (sharers * group))
             own = [ptx.from_quad(each, picks) for each in shared]
@@ -94,6 +94,16 @@ class DecodedWeights(_InRegisters):
         # An operand's loads are in flight while the one before it is decoded.
         fetched = itertools.chain(itertools.starmap(fetch, order), [None])
         return (decode() for decode, _ in itertools.pairwise(fetched) if decode)
+
+    def _pairs(self, run: TileRun, slot: Array, row: Array, first: int) -> Array:
+        """The thread's pairs of the operand whose inputs start at `first`."""
+        if self.scheme.prepared:
+            words = ptx.load_words(run.weights_smem[0], slot, row, self._bytes(first))
+            pairs = [*map(intrinsics.unpack, NIBBLE_CODECS[self.scheme.format].separate(words))]
+            return intrinsics.pack([p[i + j] for i in (0, 2) for p in pairs for j in (0, 1)])
+        offsets = [(down, first + across) for down, across in ptx.fragment_offsets(SLAB_COLS)]
+        origin, size = (row, ptx.fragment_origin()[1]), weight_bits(self.scheme) // 4
+        return self._codes(run, slot, origin, offsets[::2], size)
 
 
 class TransposedWeights(_InRegisters):
@@ -106,26 +116,35 @@ class TransposedWeights(_InRegisters):
     def _operands(
         self, run: TileRun, k: Array, slot: Array, places: list[Array], order: list[tuple[int, int]]
     ) -> Iterator[Array]:
-        codec, dtype, bits = (
-            CODECS[self.scheme.format],
-            run.rows_smem.dtype,
-            weight_bits(self.scheme),
-        )
+        codec, dtype = CODECS[self.scheme.format], run.rows_smem.dtype
         inner = len(self._any.tables.inner)
         for first, block in order:
             origin = ptx.fragment_origin()[1], places[block]
             offsets = [(first + across, down) for down, across in ptx.fragment_offsets(SLAB_COLS)]
-            # The two codes of a pair lie in different rows.
-            low, high = (self._codes(run, slot, origin, offsets[i::2], 1) for i in (0, 1))
-            if bits == 4:
-                odd = 4 * (origin[1] & 1)
-                low, high = low >> odd, high << 28 - odd >> 28
-            pairs = low & (1 << bits) - 1 | high << bits
+            pairs = self._pairs(run, slot, origin, offsets)
             entries = self._entries(run, k, slot, origin, offsets)
             coefficients = codec.coefficients(self.scheme, entries[:inner], dtype)
             values = codec.decode(self.scheme, pairs, coefficients, dtype)
             outer = [narrowed(scales, values.dtype, jnp.float32) for scales in entries[inner:]]
             yield functools.reduce(scaled, outer, values)
+
+    def _pairs(
+        self, run: TileRun, slot: Array, origin: tuple[Array, Array], offsets: Offsets
+    ) -> Array:
+        """The thread's pairs at `offsets` from `origin`. A pair's codes lie in different rows."""
+        (row, col), bits = origin, weight_bits(self.scheme)
+        if self.scheme.prepared:
+            # Half a word has four columns of a run, eight apart, and the thread wants two of them.
+            half = row, (col & -RUN) + 4 * (col & 7)
+            low, high = (self._codes(run, slot, half, offsets[i::4], 2) for i in (0, 1))
+            pairs = NIBBLE_CODECS[self.scheme.format].separate(low & 0xFFFF | high << 16)
+            own = [intrinsics.select((col & 16) == 0, pairs[i], pairs[i + 2]) for i in (0, 1)]
+            return intrinsics.interleave(own)
+        low, high = (self._codes(run, slot, origin, offsets[i::2], 1) for i in (0, 1))
+        if bits == 4:
+            odd = 4 * (col & 1)
+            low, high = low >> odd, high << 28 - odd >> 28
+        return low & (1 << bits) - 1 | high << bits
 
 
 def decoded_kind(layout: str) -> type[StoredWeights]:

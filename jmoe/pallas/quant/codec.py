@@ -28,8 +28,16 @@ class Codec(Protocol):
     def decode(self, scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) -> Array:
         """The decoded weights, in `dtype` or wider, without their outer scales.
 
-        Each int32 of `pairs` holds the codes of two weights, read as an int8 or an int16.
+        Each int32 of `pairs` holds the codes of two weights. It was read as an int8 or an int16,
+        or for a prepared weight it comes from `separate`.
         """
+
+
+class NibbleCodec(Codec, Protocol):
+    """The codec of a format that can be prepared."""
+
+    def separate(self, words: Array) -> list[Array]:
+        """For each pair of a prepared word, the words with that pair where `decode` takes it."""
 
 
 def narrowed(scales: Array, dtype: Any, stored: Any) -> Array:

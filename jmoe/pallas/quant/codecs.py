@@ -5,17 +5,16 @@ from typing import NamedTuple
 from jax import Array
 
 from jmoe.pallas.quant import fp4, fp8, integer
-from jmoe.pallas.quant.codec import Codec, Tables
+from jmoe.pallas.quant.codec import Codec, NibbleCodec, Tables
 from jmoe.quant.weight import QuantizedWeight
 
+NIBBLE_CODECS: dict[str, NibbleCodec] = {"int4": integer, "mxfp4": fp4, "nvfp4": fp4}
 CODECS: dict[str, Codec] = {
     "fp8_tensor": fp8,
     "fp8_channel": fp8,
     "fp8_block": fp8,
     "int8": integer,
-    "int4": integer,
-    "mxfp4": fp4,
-    "nvfp4": fp4,
+    **NIBBLE_CODECS,
 }
 
 

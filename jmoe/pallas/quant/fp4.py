@@ -8,6 +8,7 @@ from jax import Array, lax
 from jmoe.pallas.quant.codec import Tables, narrowed, scaled
 from jmoe.pallas.quant.scale_table import ScaleTable
 from jmoe.pallas.simt import intrinsics
+from jmoe.quant import prepared
 from jmoe.quant.format import Scheme
 from jmoe.quant.weight import QuantizedWeight
 
@@ -23,10 +24,16 @@ def tables(weight: QuantizedWeight) -> Tables:
 
 def coefficients(scheme: Scheme, entries: list[Array], dtype: Any) -> list[Array]:
     if scheme.format == "nvfp4":
-        return [(entries[0] * (_lift(dtype) / _HEADROOM)).astype(dtype)]
+        carrier = _carrier(scheme, dtype)
+        return [(entries[0] * (_lift(carrier) / _HEADROOM)).astype(carrier)]
     # An exponent of 0 stands for 2^-127, and one of 255 for NaN, which is what infinity * 0 gives.
     powers = lax.bitcast_convert_type(jnp.maximum(entries[0] << 23, 1 << 22), jnp.float32)
     return [narrowed(powers + powers * 0, dtype, jnp.float32)]
+
+
+def separate(words: Array) -> list[Array]:
+    spare = (words >> prepared.SPARE_SHIFT) & prepared.SPARE_BITS * 0x10001
+    return [*(words << shift for shift in prepared.E2M1_SHIFTS), spare * prepared.SPARE_FACTOR]
 
 
 def decode(scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) -> Array:
@@ -34,18 +41,30 @@ def decode(scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) 
 
     A code fills the two lowest bits of that float's exponent, and the highest bit of its mantissa.
     """
-    place = jnp.finfo(dtype).nmant - 1
+    carrier = _carrier(scheme, dtype)
+    place = jnp.finfo(carrier).nmant - 1
+    words = pairs if scheme.prepared else _placed(pairs, place)
+    words &= (0x8000 | 7 << place) * 0x10001 - (1 << 32)
+    if scheme.format == "mxfp4":
+        return scaled(intrinsics.split(words, carrier, _lift(carrier)), coefficients[0])
+    values = intrinsics.split(words, carrier, coefficients[0])  # The product is exact.
+    return values if carrier == dtype else values.astype(jnp.float32)
+
+
+def _placed(pairs: Array, place: int) -> Array:
+    """Words whose halves have a sign at the top and a magnitude at `place`, among other bits."""
     # One multiplication places both magnitudes and, as the byte is signed, the high code's sign.
     # Adding 128 keeps the low copy of the byte from being negative, so that it borrows nothing from
     # the high bits.
     most = pairs * (0x1001 << place) + (128 << place)
     if place + 8 > 15:
         most &= ~0x8000
-    low_sign = (pairs << 12) + (128 << 12)
-    words = (most | low_sign) & (0x8000 | 7 << place) * 0x10001 - (1 << 32)
-    if scheme.format == "nvfp4":
-        return intrinsics.split(words, dtype, coefficients[0])
-    return scaled(intrinsics.split(words, dtype, _lift(dtype)), coefficients[0])
+    return most | (pairs << 12) + (128 << 12)
+
+
+def _carrier(scheme: Scheme, dtype: Any) -> Any:
+    """The float in which a code's bits are placed."""
+    return jnp.dtype(jnp.bfloat16 if scheme.prepared else dtype)
 
 
 def _lift(dtype: Any) -> float:

@@ -9,6 +9,7 @@ from jmoe.pallas.quant.codec import Tables, narrowed, scaled
 from jmoe.pallas.quant.scale_table import ScaleTable
 from jmoe.pallas.simt import intrinsics
 from jmoe.quant.format import Scheme
+from jmoe.quant.prepared import PAIRS
 from jmoe.quant.weight import QuantizedWeight
 
 
@@ -26,6 +27,10 @@ def coefficients(scheme: Scheme, entries: list[Array], dtype: Any) -> list[Array
     return zeros + [narrowed(s, dtype, scheme.scale_dtype) for s in entries[scheme.zeros :]]
 
 
+def separate(words: Array) -> list[Array]:
+    return [words >> 4 * pair for pair in range(PAIRS)]
+
+
 def decode(scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) -> Array:
     """Decodes with no conversion instruction, by writing each code into a float's mantissa.
 
@@ -39,7 +44,7 @@ def decode(scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) 
 
     if scheme.format == "int4":
         # With 128 added, the low copy of a negative byte borrows nothing from the high one.
-        values = raised(pairs * 0x1001 + 128, 0x000F000F)
+        values = raised(pairs if scheme.prepared else pairs * 0x1001 + 128, 0x000F000F)
         values -= coefficients[0] if scheme.zeros else (1 << info.nmant) + 8
     else:  # bfloat16 has room for seven bits only, so the eighth goes into what is subtracted.
         codes = (pairs & 0xFF) | (pairs << 8)

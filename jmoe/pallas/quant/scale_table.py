@@ -72,7 +72,7 @@ class ScaleTable:
     def load(self, matrix: Any, row: Array, where: Array, col: Array | int = 0) -> Array:
         """The entry for one element, straight from global memory."""
         index = matrix, self._block_of(row), self._entry_of(col)
-        return self._gained(intrinsics.load(self.array, *index, where=where))
+        return self._value(intrinsics.load(self.array, *index, where=where), row)
 
     def stages_type(self, stages: int, height: int, breadth: int) -> Ref:
         """The shared memory for the entries of tiles of `height` rows by `breadth` columns."""
@@ -118,14 +118,16 @@ class ScaleTable:
             value = intrinsics.load(
                 stages, slot, staged_row, skew + self._entry_of(within) + across
             )
-            return (value >> 4 * ((row + down) & 1)) & 15 if self.nibbles else self._gained(value)
+            return self._value(value, row + down)
 
         return intrinsics.pack(
             [entry(d - d % self.rows_per_entry, self._entry_of(a)) for d, a in offsets]
         )
 
-    def _gained(self, value: Array) -> Array:
-        return value if self.gain == 1 else value * self.gain
+    def _value(self, entry: Array, row: Array) -> Array:
+        if self.nibbles:
+            return (entry >> 4 * (row & 1)) & 15
+        return entry if self.gain == 1 else entry * self.gain
 
     def _runs(self, breadth: int) -> intrinsics.Runs:
         count = max(self._entry_of(breadth), 1)

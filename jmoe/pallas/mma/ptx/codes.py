@@ -1,6 +1,7 @@
 """Swizzled stages, and reading the codes of quantised weights from them."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
+from jmoe.pallas.simt.intrinsics.memory import registers
 from jmoe.pallas.simt.intrinsics.primitive import (
     Ref,
     base_address,
@@ -22,7 +24,7 @@ from jmoe.pallas.simt.intrinsics.primitive import (
     vector_of,
     with_twin,
 )
-from jmoe.pallas.simt.intrinsics.threads import column
+from jmoe.pallas.simt.intrinsics.threads import column, thread_index
 
 _PIECE_BITS = 0x70  # The bits of an address that a swizzle changes.
 
@@ -91,3 +93,30 @@ def load_codes(
 
     origin = slot * (height * pitch) + swizzled(row, col, pitch)
     return emit(build, unswizzled(stages), origin, results=[value_type(jnp.int32, len(offsets))])[0]
+
+
+def _load_words_twin(stages: Ref, slot: Array, row: Array, col: int) -> Array:
+    own = 4 * (thread_index() & 3)
+    words = [
+        _load_codes_twin(stages, slot, row + down, col + piece + own, [(0, 0)], 4)
+        for piece, down in itertools.product((0, 16), (0, 8))
+    ]
+    return jnp.concatenate(words, axis=1)
+
+
+@with_twin(_load_words_twin)
+def load_words(stages: Ref, slot: Array, row: Array, col: int) -> Array:
+    """Four int32s for thread t of a quad: word t of the pieces at bytes `col` and `col + 16`.
+
+    Each piece gives a word from `row`, which is the thread's own row of a fragment, and then one
+    from eight rows below.
+    """
+    (_, height, pitch), lane = stages.shape, thread_index()
+
+    def build(shared: ir.Value, origin: ir.Value) -> list[ir.Value]:
+        address, immediate = displaced(arith.addi(base_address(shared), origin), col)
+        text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers(0, 4)}, [$4 + {immediate}];"
+        return [vector_of(ptx(text, address, results=[int_type()] * 4))]
+
+    origin = slot * (height * pitch) + swizzled((row & -16) + (lane & 15), lane & 16, pitch)
+    return emit(build, unswizzled(stages), origin, results=[value_type(jnp.int32, 4)])[0]
