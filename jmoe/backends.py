@@ -9,7 +9,6 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jmoe import untested
 from jmoe.checks import check_choice
 from jmoe.device import Device
 from jmoe.masters import Rounding
@@ -88,7 +87,7 @@ def select_for_routing(name: str | None, device: Device) -> Backend:
 
 def fallback_reason(device: Device, problem: Problem | None = None) -> str | None:
     """Why a call on a GPU that names no backend gets XLA, or None. Routing has no `problem`."""
-    return _obstacle(BACKENDS["pallas"], device, problem) or untested.withheld(device, problem)
+    return _obstacle(BACKENDS["pallas"], device, problem)
 
 
 def _obstacle(backend: Backend, device: Device, problem: Problem | None) -> str | None:

@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
-from unittest import mock
 
 # These must be set before JAX starts a backend.
 # Several xdist workers, and torch, share one GPU.
@@ -14,7 +13,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tests spend far longer compiling than running, and XLA's older CPU emitters take half the time.
 if shutil.which("nvidia-smi"):
     os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+        "XLA_FLAGS",
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
+        "--xla_gpu_autotune_level=0",
     )
 else:
     os.environ.setdefault(
@@ -29,7 +30,7 @@ import hypothesis
 import jax
 import pytest
 
-from jmoe import device, untested
+from jmoe import device
 from jmoe.pallas.backend import GENERATIONS
 
 # The sharding tests need several devices. Other tests use the first.
@@ -63,15 +64,6 @@ def pytest_collection_finish():
     """Tracing makes many objects, and each full collection would walk all of torch and JAX."""
     gc.freeze()
     gc.set_threshold(50_000)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item):
-    """A GPU test gets the kernels, also those that a user has to ask for."""
-    if not item.get_closest_marker("gpu"):
-        return (yield)
-    with mock.patch.dict(os.environ, {untested.VARIABLE: "1"}):
-        return (yield)
 
 
 def pytest_runtest_setup(item):

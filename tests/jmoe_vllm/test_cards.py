@@ -5,7 +5,6 @@ import types
 import pytest
 import torch
 
-from jmoe import untested
 from jmoe.device import FORCE_VARIABLE
 
 pytestmark = pytest.mark.vllm
@@ -26,14 +25,11 @@ def check(engine, monkeypatch):
         except support.Declined as declined:
             return str(declined)
 
-    monkeypatch.delenv(untested.VARIABLE, raising=False)
     return check
 
 
-def test_another_card_keeps_vllms_kernels_until_its_user_asks(check, monkeypatch):
+def test_a_card_with_no_kernels_keeps_vllms(check):
     assert check("NVIDIA H20", 9, 0) is None
-    assert f"{untested.VARIABLE}=1" in check("NVIDIA L40S", 8, 9)
-    monkeypatch.setenv(untested.VARIABLE, "1")
     assert check("NVIDIA L40S", 8, 9) is None
     assert "this is Tesla T4" in check("Tesla T4", 7, 5)
 

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -16,7 +15,7 @@ from jax.interpreters import mlir
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
-from jmoe import device, untested
+from jmoe import device
 
 
 @functools.cache
@@ -53,7 +52,7 @@ def lower_for(name, function, *args):
         given = leaf.sharding if isinstance(leaf, jax.ShapeDtypeStruct) else None
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=given or single)
 
-    with device.target(device.CARDS[name]), mock.patch.dict(os.environ, {untested.VARIABLE: "1"}):
+    with device.target(device.CARDS[name]):
         return jax.jit(function).lower(*jax.tree.map(spec, args))
 
 
@@ -68,6 +67,10 @@ class Compiled(NamedTuple):
         """The bytes that each kernel spills. Of kernels that share a name, the worst counts."""
         found = re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", self.text)
         return dict(sorted((kernel, int(size)) for kernel, size in found))
+
+    @property
+    def registers(self):
+        return [*map(int, re.findall(r"Used (\d+) registers", self.text))]
 
 
 def compile_for(name, function, *args, on=None):

@@ -6,7 +6,6 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from jmoe import untested
 from jmoe.device import H100
 from tests.torch_bridge.oracle import CPU, GPU
 from torch_bridge.launcher import plugin, program
@@ -65,7 +64,6 @@ def launches(stand_in, monkeypatch, compiled):
     found = []
     stand_in(lambda *addresses: found.append(addresses))
     monkeypatch.setattr(bucket, "device_of", lambda device: H100)
-    monkeypatch.setenv(untested.VARIABLE, "1")
     monkeypatch.setattr(
         bucket.Bucket, "_is_launched", lambda self, chosen: chosen.backend == "pallas"
     )

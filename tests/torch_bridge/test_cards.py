@@ -5,7 +5,6 @@ import types
 import pytest
 import torch
 
-from jmoe import backends, untested
 from jmoe.device import CARDS, FORCE_VARIABLE, H100
 from tests.torch_bridge.oracle import HALF, K, leaves
 from torch_bridge import fused_moe, fused_topk
@@ -16,7 +15,6 @@ from torch_bridge.runtime import bucket, call
 @pytest.fixture
 def modules_on(launches, monkeypatch):
     """Runs a function as on some card, and returns the modules that it had compiled."""
-    monkeypatch.setenv(untested.VARIABLE, "1")
     stand_in = plugin.compile_kernel
 
     def run(card, function):
@@ -52,13 +50,6 @@ def test_a_layer_and_its_gradients_are_launched_as_kernels_alone(modules_on, lau
     modules = modules_on(CARDS["A10"], train)
     assert len(launches) == len(modules) > 8
     assert not [m for m in modules for word in (b"wgmma", b"uses_pdl", b"elect.sync") if word in m]
-
-
-def test_an_untested_card_gets_xla_until_its_user_asks(modules_on, monkeypatch):
-    monkeypatch.delenv(untested.VARIABLE)
-    backends._warn_once.cache_clear()
-    with pytest.warns(UserWarning, match=untested.VARIABLE):
-        assert not modules_on(CARDS["L40S"], route)
 
 
 def test_the_variable_forces_torchs_card_too(monkeypatch):
