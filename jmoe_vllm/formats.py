@@ -19,10 +19,12 @@ from vllm.model_executor.utils import move_parameter, replace_parameter
 
 from jmoe_vllm import activation
 from jmoe_vllm.declined import Declined
-from torch_bridge.ops.layer import Weight
+from torch_bridge.ops import order
+from torch_bridge.ops.layer import FP8_BLOCKS, Weight
 
-WIDTH_MULTIPLE = 64  # The kernels for any other width have not run on a GPU.
-FP8_BLOCK = [128, 128]
+# The fewest weights that make whole 16 bytes, as the kernels need of a row. Plain ones take 8.
+_PIECES = dict.fromkeys(("fp8_tensor", "fp8_channel", "fp8_block", "int8"), 16)
+_PIECES |= dict.fromkeys(("int4", "mxfp4", "nvfp4"), 32)
 _PREFIXES = "w13_", "w2_"
 _GROUPS = 16, 32, 64, 128, 256
 
@@ -48,8 +50,18 @@ class Format:
     def has_blocks(self) -> bool:
         return self.name == "fp8_block"
 
+    @property
+    def piece(self) -> int:
+        """What the kernels need a width to be a multiple of."""
+        return _PIECES.get(self.name, 8)
+
+    @property
+    def prepared(self) -> bool:
+        """Whether `convert` reorders the codes, which it does to all of 4 bits."""
+        return self.piece == 32
+
     def padded(self, width: int) -> int:
-        multiple = math.lcm(WIDTH_MULTIPLE, self.group)
+        multiple = math.lcm(self.piece, self.group)
         return -(-width // multiple) * multiple
 
     def convert(self, layer: Any) -> None:
@@ -60,6 +72,8 @@ class Format:
                 replace_parameter(layer, prefix + name, converted.contiguous())
             if self.values != "weight":
                 move_parameter(layer, prefix + self.values, prefix + "weight")
+            if self.prepared:
+                order.prepare_in_place(getattr(layer, prefix + self.values), self.name)
         if self.input_scale:
             # The checkpoint has one for each expert, but a token is rounded once for all of them.
             names = [prefix + self.input_scale for prefix in _PREFIXES]
@@ -79,7 +93,10 @@ class Format:
             [getattr(layer, prefix + name) if name else None for name in names]
             for prefix in _PREFIXES
         ]
-        return [Weight(values, self.name, *rest) for values, *rest in tensors]
+        return [
+            Weight._make((values, self.name, *rest, None, self.prepared))
+            for values, *rest in tensors
+        ]
 
 
 def of(method: Any) -> Format:
@@ -91,13 +108,14 @@ def of(method: Any) -> Format:
 
 
 def _fp8(method: Any, by: str, scales: str, static: bool) -> Format:
-    if by == "block" and (block := list(method.weight_block_size)) != FP8_BLOCK:
-        raise Declined(f"fp8 blocks are {block}, and jmoe's are {FP8_BLOCK}")
+    side, other = method.weight_block_size if by == "block" else (1, 1)
+    if by == "block" and (side != other or side not in FP8_BLOCKS):
+        raise Declined(f"fp8 blocks are {[side, other]}, and jmoe's are squares of {FP8_BLOCKS}")
     return Format(
         f"fp8_{by}",
         scales=scales,
         input_scale="input_scale" if static else None,
-        group=FP8_BLOCK[1] if by == "block" else 1,
+        group=side,
         conversions={scales: functools.partial(_by_matrix, method)} if by == "tensor" else {},
     )
 

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
 from jmoe_vllm.experts import JmoeBatchedExperts, JmoeExperts
-from jmoe_vllm.formats import FP8_BLOCK, Format
+from jmoe_vllm.formats import Format
 from jmoe_vllm.routing import Routing, can_route, dispatches
 
 
@@ -52,6 +52,8 @@ class JmoeMethod(FusedMoEMethodBase):
         if self.moe_kernel is None:
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
             self.moe_kernel = self._make_kernel(layer)
+            if self.format.prepared:
+                layer.register_state_dict_post_hook(_mark_as_prepared)
 
     def get_fused_moe_quant_config(self, layer: Any) -> FusedMoEQuantConfig:
         """Tells vLLM only how tokens are to travel, as the experts read the scales off the layer.
@@ -60,7 +62,9 @@ class JmoeMethod(FusedMoEMethodBase):
         in 16 bits, because jmoe rounds them itself and adapters need them unrounded.
         """
         if self.format.has_blocks and dispatches(self.moe) and not self.moe.is_lora_enabled:
-            return FusedMoEQuantConfig.make(torch.float8_e4m3fn, block_shape=FP8_BLOCK)
+            return FusedMoEQuantConfig.make(
+                torch.float8_e4m3fn, block_shape=[self.format.group] * 2
+            )
         return FusedMoEQuantConfig.make()
 
     def _make_kernel(self, layer: Any) -> FusedMoEKernel:
@@ -104,6 +108,11 @@ class JmoeMethod(FusedMoEMethodBase):
         )
 
 
+def _mark_as_prepared(layer: Any, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    """A saved state would be reordered a second time when loaded. This key makes that load fail."""
+    state[f"{prefix}reordered_by_jmoe_and_not_loadable"] = torch.ones(1)
+
+
 def take_over(method: Any, format: Format) -> JmoeMethod:
     """Turns a method of vLLM's, which has yet to create its parameters, into a `JmoeMethod`."""
     method.__class__ = _mixed(method.__class__)
@@ -113,7 +122,7 @@ def take_over(method: Any, format: Format) -> JmoeMethod:
     if format.has_blocks:
         # Where a rank's width cuts a block, vLLM would load smaller blocks. Deal out whole ones.
         config = method.moe
-        method.weight_scale_refine, method.moe_block_shape = None, FP8_BLOCK
+        method.weight_scale_refine, method.moe_block_shape = None, [format.group] * 2
         cut = config.intermediate_size_per_partition % format.group != 0
         config.tp_shard_with_padding = cut and config.tp_size > 1
     return method

@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 from jmoe_vllm import activation
 from jmoe_vllm.declined import Declined
-from jmoe_vllm.formats import WIDTH_MULTIPLE, Format
+from jmoe_vllm.formats import Format
 
 # The subclasses among these change only how weights are loaded.
 _LAYERS = "RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts"
@@ -34,8 +34,6 @@ def check_layer(layer: Any) -> None:
             raise Declined(f"jmoe does not know {type(thing).__name__}")
     if config.in_dtype not in (torch.bfloat16, torch.float16):
         raise Declined(f"the kernels take bfloat16 and float16, not {config.in_dtype}")
-    if config.hidden_dim % WIDTH_MULTIPLE:
-        raise Declined(f"the model width {config.hidden_dim} is no multiple of {WIDTH_MULTIPLE}")
     if config.qat_activation_key is not None:
         raise Declined("the model was trained with its own rounding of activations")
     if getattr(layer.quant_config, "online_quantization_config", None) is not None:
@@ -51,6 +49,8 @@ def check_format(layer: Any, method: Any, format: Format) -> None:
     width, split = config.intermediate_size_per_partition, config.tp_size > 1
     padded = format.padded(width) != width
     cuts_groups = split and width % format.group != 0
+    if config.hidden_dim % format.piece:
+        raise Declined(f"the model width {config.hidden_dim} is no multiple of {format.piece}")
     if config.moe_parallel_config.enable_eplb and not method.supports_eplb:
         raise Declined(f"{type(method).__name__} cannot move experts for load balancing")
     if padded and not format.paddable:

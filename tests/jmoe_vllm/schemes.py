@@ -38,8 +38,8 @@ def packed(codes, bits, dtype, order=slice(None)):
     return (fields << bits * torch.arange(count)).sum(-1).to(dtype)
 
 
-def fp8(outputs, inputs, *, by, suffix="weight_scale", static=False):
-    rows, columns = {"tensor": (outputs, inputs), "channel": (1, inputs), "block": (128, 128)}[by]
+def fp8(outputs, inputs, *, by, suffix="weight_scale", static=False, side=128):
+    rows, columns = {"tensor": (outputs, inputs), "channel": (1, inputs), "block": (side, side)}[by]
     values = torch.randn(outputs, inputs).to(E4M3)
     scales = scales_near(inputs**-0.5, -(-outputs // rows), -(-inputs // columns))
     stored = {"weight": values, suffix: scales.squeeze() if by == "tensor" else scales}
@@ -161,6 +161,11 @@ SCHEMES = {
         "fp8_block",
         {**_FP8, "weight_block_size": [128, 128]},
         partial(fp8, by="block", suffix="weight_scale_inv"),
+    ),
+    "fp8-block-64": Scheme(
+        "fp8_block",
+        {**_FP8, "weight_block_size": [64, 64]},
+        partial(fp8, by="block", suffix="weight_scale_inv", side=64),
     ),
     "modelopt-fp8": Scheme("fp8_tensor", modelopt("FP8"), partial(fp8, by="tensor", static=True)),
     "compressed-fp8-tensor": compressed_fp8_scheme("tensor", strategy="tensor", dynamic=False),

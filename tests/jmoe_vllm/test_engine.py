@@ -33,12 +33,12 @@ def test_granite(engine):
         assert [list(output.token_ids) for output in engine.generate(llm, prompts, 4)] == expected
 
 
-@pytest.mark.parametrize("dtype, width", [("bfloat16", 96), ("float16", 128)])
-def test_plain_weights(engine, tmp_path, dtype, width):
+@pytest.mark.parametrize("dtype, width, held", [("bfloat16", 96, 96), ("float16", 100, 104)])
+def test_plain_weights(engine, tmp_path, dtype, width, held):
     expected = models.continuations(models.write(tmp_path, width=width))
     with engine.started(tmp_path, dtype=dtype) as llm:
         assert llm.log == served(dtype)
-        assert engine.method_of(llm).moe.intermediate_size_per_partition == 128
+        assert engine.method_of(llm).moe.intermediate_size_per_partition == held
         assert engine.method_of(llm).is_monolithic
         engine.check(llm, expected)
 
@@ -101,6 +101,7 @@ def test_rows_that_arrive_in_a_batch_for_each_expert(engine, tmp_path, scheme, m
     "scheme, mode",
     [
         ("awq", "direct"),
+        ("compressed-nvfp4", "layerwise"),
         ("gptq-int4", "layerwise"),
         ("compressed-nvfp4", "direct"),
         ("modelopt-fp8", "layerwise"),

@@ -215,8 +215,8 @@ def fp8_blocks(size):
 
 DECLINED = {
     "swiglu_limit=7.0 has no fixed meaning": lambda: {"activation": "gelu", "swiglu_limit": 7.0},
-    "the model width 96 is no multiple of 64": lambda: {"hidden_size": 96},
-    "fp8 blocks are [64, 64]": lambda: {"quant_config": fp8_blocks(64)},
+    "the model width 100 is no multiple of 8": lambda: {"hidden_size": 100},
+    "fp8 blocks are [16, 16]": lambda: {"quant_config": fp8_blocks(16)},
     "a rank's expert width 96 cuts groups of 128": lambda: {
         "quant_config": fp8_blocks(128),
         "intermediate_size": 192,

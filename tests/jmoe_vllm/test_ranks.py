@@ -27,12 +27,12 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "tensor-padded": Job(TENSOR, 160, (4, 128)),
+    "tensor-padded": Job(TENSOR, 168, (4, 88)),
     "tensor-whole-fp8-blocks": Job(TENSOR, 384, (4, 256), "fp8-block"),
     # A rank's width cuts a group, so vLLM loads this through its fallback for integers.
     "tensor-awq": Job(TENSOR, 384, (4, 192), "awq"),
-    "tensor-gpt-oss": Job(TENSOR, 160, (4, 128), "mxfp4", "gpt_oss"),
-    "tensor-adapters": Job(TENSOR | models.LORA, 160, (4, 128)),
+    "tensor-gpt-oss": Job(TENSOR, 160, (4, 96), "mxfp4", "gpt_oss"),
+    "tensor-adapters": Job(TENSOR | models.LORA, 168, (4, 88)),
     "expert": Job(EXPERT, 128, (2, 128)),
     "dispatched-in-fp8": Job(DISPATCHED, 128, (2, 128), "fp8-block"),
 }

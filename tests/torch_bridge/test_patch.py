@@ -23,6 +23,8 @@ from tests.torch_bridge.models import (
 )
 from tests.torch_bridge.oracle import CPU, K, assert_close, placed
 from torch_bridge import patch, warmup
+from torch_bridge.hf import storage
+from torch_bridge.ops import order
 from torch_bridge.runtime import bucket
 
 KINDS = ["fp8", "mxfp4", "int4"]
@@ -43,6 +45,20 @@ def test_it_quantises_in_place():
     model.get_submodule(EXPERTS).down_proj.zero_()
     assert_close(logits(duplicate), logits(exact), 1e-5)
     assert "not quantised again to int8" in patch(model, "int8").skipped[EXPERTS]
+
+
+@pytest.mark.parametrize("prepared", [True, False])
+def test_a_state_loads_in_either_order_of_codes(prepared):
+    saved, model = small_model("qwen3_moe", "eager"), small_model("qwen3_moe", "eager")
+    patch(saved, "mxfp4"), patch(model, "mxfp4")
+    state, module = saved.state_dict(), saved.get_submodule(EXPERTS)
+    if not prepared:  # As release 6cdd92b saved it.
+        for name, weight in zip(("gate_up_proj", "down_proj"), storage.load(module), strict=True):
+            state[f"{EXPERTS}.{name}"] = order.restored(weight).values.flatten(1)
+            del state[f"{EXPERTS}.{name}_prepared"]
+    model.get_submodule(EXPERTS).down_proj.zero_()
+    model.load_state_dict(state)
+    assert torch.equal(logits(model), logits(saved))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,15 @@ from torch_bridge.hf.modules import Snapshot, constant, is_from, rebuild, snapsh
 from torch_bridge.ops.layer import Activation
 
 # The tensors that may accompany a weight: those of transformers' FP8 modules, then `storage`'s.
-_COMPANIONS = ("scale_inv", "activation_scale", "scales", "zeros", "global_scale", "input_scale")
+_COMPANIONS = (
+    "scale_inv",
+    "activation_scale",
+    "scales",
+    "zeros",
+    "global_scale",
+    "input_scale",
+    "prepared",
+)
 _FLAGS = {"has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated"}
 _GATE_FLAGS = {"limit_after_act"}  # The probe of the gate shows what these do.
 

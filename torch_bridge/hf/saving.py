@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch_bridge.hf import distributed, storage
 from torch_bridge.hf.recognition import examine
 from torch_bridge.hf.source import COMPRESSED_TENSORS, method_of
+from torch_bridge.ops import order
 from torch_bridge.ops.layer import FP8_BLOCKS, Weight
 
 
@@ -61,9 +62,10 @@ def save_pretrained(
         # A state that was gathered for saving is empty on all processes but one.
         for path, module in stored.items() if state else ():
             for record in module._jmoe_stored:
-                keys = [f"{path}.{record.parameter(part)}" for part, _, _ in record.parts]
+                keys = [f"{path}.{name}" for name in record.parameters]
                 parts = {key: distributed.whole(state.pop(key)).cpu() for key in keys}
-                tensors = export.tensors(module, record.name, record.read(parts, f"{path}."))
+                weight = order.restored(record.read(parts, f"{path}."))
+                tensors = export.tensors(module, record.name, weight)
                 state |= {f"{path}.{name}": tensor for name, tensor in tensors.items()}
         return state
 

@@ -3,6 +3,9 @@
 Every tensor is a frozen parameter of bytes with one row for each expert. Casts leave bytes alone,
 FSDP and expert parallelism shard parameters by rows, and code that takes the flattened values for
 the plain weight fails rather than drop their scales.
+
+4-bit codes are prepared. A parameter beside them says so in a `state_dict`, and one that lacks it
+is prepared as it is loaded.
 """
 
 from collections.abc import Mapping
@@ -12,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_bridge.hf import distributed
+from torch_bridge.ops import order
 from torch_bridge.ops.layer import Weight
 
 _PARTS = ("values", "scales", "zeros", "global_scale", "input_scale")
@@ -24,9 +28,15 @@ class Stored(NamedTuple):
     format: str
     halves: bool | None
     parts: tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]  # With one expert's shape.
+    prepared: bool = False
 
     def parameter(self, part: str) -> str:
         return self.name if part == "values" else f"{self.name}_{part}"
+
+    @property
+    def parameters(self) -> list[str]:
+        parts = [part for part, _, _ in self.parts] + ["prepared"] * self.prepared
+        return [*map(self.parameter, parts)]
 
     def read(self, tensors: Mapping[str, Tensor], prefix: str = "") -> Weight:
         parts = {}
@@ -35,7 +45,7 @@ class Stored(NamedTuple):
             parts[part] = (rows if dtype == torch.uint8 else rows.view(dtype)).view(-1, *shape)
         if "input_scale" in parts:  # Each expert's row repeats the one scale that all share.
             parts["input_scale"] = parts["input_scale"][:1]
-        return Weight(**parts, format=self.format, halves=self.halves)
+        return Weight(**parts, format=self.format, halves=self.halves, prepared=self.prepared)
 
 
 def is_stored(module: nn.Module) -> bool:
@@ -53,12 +63,26 @@ def store(module: Any, weights: dict[str, Weight]) -> None:
         if "input_scale" in parts:
             parts["input_scale"] = parts["input_scale"].reshape(1).repeat(count)
         shapes = tuple((part, t.dtype, tuple(t.shape[1:])) for part, t in parts.items())
-        records.append(record := Stored(name, weight.format, weight.halves, shapes))
+        prepared = order.can_prepare(weight.format, weight.values)
+        records.append(record := Stored(name, weight.format, weight.halves, shapes, prepared))
+        if prepared:
+            parts["values"] = values = weight.values.clone(memory_format=torch.contiguous_format)
+            parts["prepared"] = values.new_ones(count)
+            order.prepare_in_place(values, weight.format)
         for part, tensor in parts.items():
             rows = tensor.contiguous().view(-1).view(torch.uint8).view(count, -1)
             rows = distributed.sharded_like(original, rows)
             setattr(module, record.parameter(part), nn.Parameter(rows, requires_grad=False))
     module._jmoe_stored = tuple(records)
+    module.register_load_state_dict_pre_hook(_prepare_loaded)
+
+
+def _prepare_loaded(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for record in module._jmoe_stored:
+        name, mark = prefix + record.name, record.parameter("prepared")
+        if record.prepared and name in state and prefix + mark not in state:
+            state[name], state[prefix + mark] = state[name].clone(), getattr(module, mark)
+            order.prepare_in_place(distributed.local(state[name]), record.format)
 
 
 def load(module: Any) -> list[Weight]:
@@ -97,7 +121,9 @@ def from_jax(weight: Any, experts: slice = slice(None)) -> Weight:
     """These experts of a `jmoe.QuantizedWeight`, copied into memory of torch's own."""
     from torch_bridge.dlpack import to_torch
 
-    parts = {p: to_torch(a) for p in _PARTS if (a := getattr(weight, p)) is not None}
+    parts: dict[str, Any] = {
+        p: to_torch(a) for p in _PARTS if (a := getattr(weight, p)) is not None
+    }
     parts = {p: (t if p == "input_scale" else t[experts]).clone() for p, t in parts.items()}
     return Weight(**parts, format=weight.format, halves=weight.halves)
 
@@ -109,7 +135,9 @@ def to_jax(weight: Weight) -> Any:
 
     assert weight.format is not None
     parts = {p: dlpack.to_jax(t) for p in _PARTS if (t := getattr(weight, p)) is not None}
-    return jmoe.QuantizedWeight(weight.format, **parts, halves=weight.halves)
+    return jmoe.QuantizedWeight(
+        weight.format, **parts, halves=weight.halves, prepared=weight.prepared
+    )
 
 
 def dequantize(weight: Weight, expert: int, layout: str) -> Tensor:

@@ -27,6 +27,12 @@ class Weight(NamedTuple):
     global_scale: Tensor | None = None
     input_scale: Tensor | None = None
     halves: bool | None = None
+    prepared: bool = False
+
+    @property
+    def stored_as(self) -> str | None:
+        """The format as the ops are told it. Only the bridge itself may name a prepared one."""
+        return f"{self.format}/prepared" if self.prepared else self.format
 
 
 class Activation(NamedTuple):
@@ -160,7 +166,7 @@ class LayerCall(NamedTuple):
             *(w1.scales, w1.zeros, w1.global_scale, w1.input_scale),
             *(w2.scales, w2.zeros, w2.global_scale, w2.input_scale),
         )
-        return x, values, scales, (w1.format, w2.format, w1.halves, *self._options(layout))
+        return x, values, scales, (w1.stored_as, w2.stored_as, w1.halves, *self._options(layout))
 
     def _options(self, layout: str) -> tuple[Any, ...]:
         """Returns the arguments with which every op of the layer ends."""

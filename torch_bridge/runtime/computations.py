@@ -181,7 +181,8 @@ def _weight(call: Call, number: int, halves: bool | None) -> Weight:
     parts = {name: getattr(call, f"{name}{number}") for name in names}
     values, format = getattr(call, f"w{number}"), getattr(call, f"format{number}")
     if format is not None:
-        return QuantizedWeight(format, values, **parts, halves=halves)
+        format, prepared = format.removesuffix("/prepared"), format.endswith("/prepared")
+        return QuantizedWeight(format, values, **parts, halves=halves, prepared=prepared)
     if jax.tree.leaves(parts):
         raise ValueError(f"w{number} has scales or zero points, but format{number} is None.")
     return values
