@@ -153,8 +153,8 @@ def choose_tasks(args: argparse.Namespace, *, jax: bool) -> list[Task]:
     formats, adapters = args.format or ["bf16"], ADAPTERS * args.lora
     sets = args.models or map(find_models, LORA_MODELS if args.lora else ["standard"])
     models = dict.fromkeys(model for named in sets for model in named)
-    if args.train and (formats != ["bf16"] or args.lora):
-        raise ValueError("--train times bf16 weights only: leave out --format and --lora")
+    if args.train and args.lora:
+        raise ValueError("--train times layers with no adapters: leave out --lora")
     if jax and (formats != ["bf16"] or args.lora or any(model.shards > 1 for model in models)):
         raise ValueError("--jax times whole models in bf16, with no adapters")
     if args.lora and (shares := [model for model in models if model.shards > 1]):

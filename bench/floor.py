@@ -26,7 +26,8 @@ class Work(NamedTuple):
 
 def floor_us(task: Task, work: Work, limits: Limits) -> float:
     """The longer of moving the touched weights, input and output once, and doing the matmuls."""
-    return (3 if task.train else 1) * max(_parts_us(task, work, limits))
+    passes = 1 + task.train * (2 if task.model.format == "bf16" else 1)  # Codes get no gradient.
+    return passes * max(_parts_us(task, work, limits))
 
 
 def power_bound(task: Task, work: Work, limits: Limits) -> bool:

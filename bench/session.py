@@ -104,9 +104,11 @@ class Session:
 
     def choices(self) -> list[dict[str, str]]:
         """The tactics that jmoe takes for the loaded cell, and where it finds them."""
-        [layer] = self.sides["jmoe"].variants(self.task.model, self.task.tokens).values()
+        side = self.sides["jmoe"]
+        [layer] = side.variants(self.task.model, self.task.tokens).values()
+        [case] = side.prepare(self.cases[:1])
         with jmoe.autotune(False, cache=self.table):
-            choices = jmoe.explain(*self._traced(layer, self.cases[0]))
+            choices = jmoe.explain(*self._traced(layer, case))
         return [
             {"backend": c.backend, "tactic": str(c.tactic), "source": c.source} for c in choices
         ]

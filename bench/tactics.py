@@ -25,7 +25,7 @@ def trace_cell(task: Task) -> None:
         return jmoe.quantize(w, model.format, group=model.group, layout="out_in")
 
     def total(x: Array, logits: Array, w1: Array, w2: Array) -> Array:
-        experts = jmoe.Experts(stored(w1), stored(w2), layout="out_in")
+        experts = jmoe.Experts(stored(w1), stored(w2), layout="out_in").prepare()
         options: dict[str, Any] = {}
         if model.shards > 1:
             options["expert_map"] = jnp.zeros(model.experts, jnp.int32)
@@ -38,7 +38,7 @@ def trace_cell(task: Task) -> None:
         return jmoe.fused_moe(x, logits, experts, jmoe.Router(model.top_k), **options).sum()
 
     jax.eval_shape(
-        jax.grad(total, argnums=(0, 1, 2, 3)) if train else total,
+        jax.grad(total, argnums=range(4 if model.format == "bf16" else 2)) if train else total,
         jax.ShapeDtypeStruct((tokens, model.width), jnp.bfloat16),
         jax.ShapeDtypeStruct((tokens, model.experts), jnp.float32),
         *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in model.shapes),

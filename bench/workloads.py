@@ -130,10 +130,9 @@ def routing_statistics(cases: list[Case], top_k: int) -> Work:
 def with_gradients(out: Tensor, case: Case) -> dict[str, Tensor]:
     """The output and, in training, the gradients of half its squared norm."""
     results = {"out": out.detach()}
-    if case.x.requires_grad:
-        inputs = list(case.tensors.values())
-        gradients = torch.autograd.grad(out, inputs, out.detach())
-        results |= {f"d{name}": it for name, it in zip(case.tensors, gradients, strict=True)}
+    if inputs := {f"d{name}": it for name, it in case.tensors.items() if it.requires_grad}:
+        gradients = torch.autograd.grad(out, [*inputs.values()], out.detach())
+        results.update(zip(inputs, gradients, strict=True))
     return results
 
 

@@ -129,6 +129,7 @@ TRAINING = (
 OWN = (
     JMOE,
     replace(JMOE, name="invariant", options={"batch_invariant": True}),
+    replace(JMOE, name="unprepared", options={"prepared": False}, formats=FOUR_BITS),
     replace(JMOE, name="no_lora", options={"adapters": False}, ignores_adapters=True),
 )
 SIDES = {side.name: side for side in (*OWN, *SERVING, *TRAINING)}

@@ -86,6 +86,7 @@ def test_a_wrong_result_is_refused(name, factor):
     "task",
     [
         Task(MODEL, 40, train=True),
+        Task(Model("small", 4, 2, 64, 192, "int4"), 40, train=True),
         Task(MODEL._replace(shards=2), 40),
         Task(MODEL._replace(adapters=3), 40),
         *(Task(Model("small", 4, 2, 64, 192, format), 40) for format in FORMATS),
@@ -94,8 +95,8 @@ def test_a_wrong_result_is_refused(name, factor):
 )
 def test_the_problems_that_are_tuned_are_those_that_are_timed(task, monkeypatch):
     model, _, train = task
-    [case] = workloads.make_cases(model, 40, train=train, count=1, device="cpu")
-    [layer] = SIDES["jmoe"].variants(model, 40).values()
+    cases = workloads.make_cases(model, 40, train=train, count=1, device="cpu")
+    [case], [layer] = SIDES["jmoe"].prepare(cases), SIDES["jmoe"].variants(model, 40).values()
     monkeypatch.setattr(bucket.Bucket, "_compile", mock.Mock(side_effect=InterruptedError))
 
     def until_compiling(case):
@@ -115,6 +116,15 @@ def test_jmoe_gives_the_expected_results_in_a_format():
     assert 1e-2 < check(SIDES["jmoe"], results, expected, fp8=model.fp8) < 6e-2
 
 
+@pytest.mark.parametrize("side", ["jmoe", "unprepared"])
+def test_quantised_training_has_gradients_for_the_tokens_and_logits(side):
+    model = Model("small", 4, 2, 64, 192, "nvfp4")
+    [case] = SIDES[side].prepare(workloads.make_cases(model, 40, train=True, count=1, device="cpu"))
+    [layer] = SIDES[side].variants(model, 40).values()
+    results, expected = step(layer, case), workloads.expected(case, model.top_k)
+    assert [*expected] == ["out", "dx", "dlogits"] and check(SIDES[side], results, expected) < 1e-2
+
+
 @pytest.mark.parametrize("train", [False, True])
 def test_the_grouped_mm_baseline(train, monkeypatch):
     histc = torch.histc  # On the CPU it takes only floats.
@@ -130,6 +140,8 @@ def test_the_floor():
     assert floor(Task(qwen3, 1), one) == pytest.approx(23.6, abs=0.05)
     assert floor(Task(qwen3, 8192), many) == pytest.approx(783, abs=0.5)
     assert floor(Task(qwen3, 8192, train=True), many) == pytest.approx(3 * 783, abs=1.5)
+    frozen = Task(qwen3._replace(format="int4"), 8192, train=True)
+    assert floor(frozen, many) == pytest.approx(2 * 783, abs=1)
     fp8 = qwen3._replace(format="fp8_block")
     assert floor(Task(fp8, 8192), many) == pytest.approx(783 / 2, abs=0.5)
     # Each of 8 adapters has 16 * (3 * 2048 + 3 * 768) weights.
