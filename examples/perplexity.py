@@ -18,7 +18,10 @@ import jmoe
 from examples import granite
 from torch_bridge import to_jax
 
-FORMATS = ("fp8_tensor", "fp8_channel", "fp8_block", "int8", "int4", "int4:32", "mxfp4", "nvfp4")
+FORMATS = (
+    *("fp8_tensor", "fp8_channel", "fp8_block", "int8", "int4", "int4:32", "mxfp4", "nvfp4"),
+    *("int4+fp8", "mxfp4+fp8"),
+)
 
 
 def run_experts(
@@ -29,8 +32,10 @@ def run_experts(
     rows, choices, factors, w1, w2 = jax.device_put(list(map(to_jax, operands)), jax.devices()[0])
     experts = jmoe.Experts(w1, w2, layout="out_in")
     if format is not None:
-        name, _, group = format.partition(":")
-        experts = experts.quantize(name, group=int(group) if group else None)
+        weights_format, _, activations = format.partition("+")
+        name, _, group = weights_format.partition(":")
+        size = int(group) if group else None
+        experts = experts.quantize(name, group=size, activations=activations or None)
     y = jmoe.fused_experts(rows, jmoe.Routing(factors, choices), experts)
     return torch.from_numpy(np.array(y, np.float32))
 
@@ -46,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--formats", nargs="+", default=FORMATS, help="FORMAT or FORMAT:GROUP")
+    parser.add_argument("--formats", nargs="+", default=FORMATS, help="FORMAT[:GROUP][+fp8]")
     parser.add_argument("--tokens", type=int, default=1024, help="default: 1024")
     args = parser.parse_args(argv)
     tokens, model = granite.load_tokens(args.tokens), granite.load_model()

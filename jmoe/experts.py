@@ -78,14 +78,18 @@ class Experts:
                 f"{len(self.w1)} arrays and gate={self.gate!r}."
             )
 
-    def quantize(self, format: str, *, group: int | None = None) -> "Experts":
+    def quantize(
+        self, format: str, *, group: int | None = None, activations: str | None = None
+    ) -> "Experts":
         """These experts with both weights as `jmoe.quantize` gives them.
 
         A gate and an up half share no scale. The result has no masters, and so no `compute`.
+        `activations` is as for `QuantizedWeight`.
         """
 
         def convert(weight: Any, halves: bool = False) -> QuantizedWeight:
-            return quantize_sections(weight, format, group, self.layout, halves)
+            rounded = quantize_sections(weight, format, group, self.layout, halves)
+            return dataclasses.replace(rounded, activations=activations)
 
         if isinstance(self.w1, tuple):
             w1: Any = tuple(map(convert, self.w1))

@@ -43,6 +43,7 @@ class Format:
     input_scale: str | None = None
     group: int = 1  # How many inputs share a scale. Tensor parallelism must not cut a group.
     paddable: bool = True
+    w4a8: bool = False
     # Each brings a parameter from the checkpoint's layout into jmoe's.
     conversions: dict[str, Conversion] = dataclasses.field(default_factory=dict)
 
@@ -57,8 +58,8 @@ class Format:
 
     @property
     def prepared(self) -> bool:
-        """Whether `convert` reorders the codes, which it does to all of 4 bits."""
-        return self.piece == 32
+        """Whether `convert` reorders the codes, as it does to 4 bits that meet 16."""
+        return self.piece == 32 and not self.w4a8
 
     def padded(self, width: int) -> int:
         multiple = math.lcm(self.piece, self.group)
@@ -94,7 +95,7 @@ class Format:
             for prefix in _PREFIXES
         ]
         return [
-            Weight._make((values, self.name, *rest, None, self.prepared))
+            Weight._make((values, self.name, *rest, None, self.prepared, self.w4a8))
             for values, *rest in tensors
         ]
 
@@ -167,14 +168,14 @@ def _wna16(method: Any) -> Format:
     return dataclasses.replace(format, group=1)
 
 
-def _compressed_integers(method: Any) -> Format:
+def _compressed_integers(method: Any, w4a8: bool = False) -> Format:
     if method.weight_quant.actorder == "group":
         raise Declined("the inputs are grouped in activation order")
-    zeros = None if method.symmetric else "weight_zero_point"
+    zeros = None if method.weight_quant.symmetric else "weight_zero_point"
     conversions: dict[str, Conversion] = {"weight_packed": _bytes}
     if zeros:
         conversions[zeros] = lambda words: _bytes(words.mT).mT
-    fields = {"zeros": zeros, "conversions": conversions}
+    fields = {"zeros": zeros, "conversions": conversions, "w4a8": w4a8}
     return _integers(method.num_bits, method.group_size, "weight_packed", "weight_scale", **fields)
 
 
@@ -200,6 +201,7 @@ _READERS: dict[str, Callable[[Any], Format]] = {
     "AutoAWQMoEMethod": _awq,
     "MoeWNA16Method": _wna16,
     "CompressedTensorsWNA16MoEMethod": _compressed_integers,
+    "CompressedTensorsW4A8Fp8MoEMethod": functools.partial(_compressed_integers, w4a8=True),
     # gpt-oss's loader gives each rank whole groups, whatever the width.
     "GptOssMxfp4MoEMethod": lambda _: Format("mxfp4", scales="weight_scale"),
     "ModelOptNvFp4FusedMoE": lambda m: _nvfp4(m, "weight", "weight_scale_2", torch.clone),

@@ -120,7 +120,7 @@ def _scheme(weight):
 
 
 def tolerance_of(case):
-    fp8 = any(_scheme(weight).fp8 for weight in quantized_weights(case).values())
+    fp8 = any(_scheme(weight).rows for weight in quantized_weights(case).values())
     return FP8_TOLERANCE if fp8 else TOLERANCE[case.x.dtype.name]
 
 

@@ -47,7 +47,14 @@ SMALL_BLOCKS = {
     "fp8_block-32": {"format": "fp8_block", "group": 32},
     "fp8_block-32-halves": {"format": "fp8_block", "group": 32, "halves": True},
 }
-EVERY_VARIANT = VARIANTS | SMALL_BLOCKS
+W4A8 = {
+    "int4-w4a8": {"format": "int4", "activations": "fp8"},
+    "int4-128-w4a8": {"format": "int4", "group": 128, "activations": "fp8"},
+    "int4-256-w4a8": {"format": "int4", "group": 256, "activations": "fp8"},
+    "int4-32-zeros-w4a8": {"format": "int4", "group": 32, "zeros": True, "activations": "fp8"},
+    "mxfp4-w4a8": {"format": "mxfp4", "activations": "fp8"},
+}
+EVERY_VARIANT = VARIANTS | SMALL_BLOCKS | W4A8
 
 
 def random_weight(
@@ -60,6 +67,7 @@ def random_weight(
     halves=False,
     static=False,
     scale_dtype="float32",
+    activations=None,
     seed=0,
 ):
     """[E, out, in] with a deviation near in^-0.5. Scales differ enough to show a misplaced one."""
@@ -90,7 +98,8 @@ def random_weight(
     values = any_bytes(count, outputs, inputs // packing)
     if format == "mxfp4":
         exponents = np.log2(scales((count, outputs, runs(inputs, 32)), 3)).round()
-        return jmoe.QuantizedWeight(format, values, (exponents + 127).astype(np.uint8))
+        exponents = (exponents + 127).astype(np.uint8)
+        return jmoe.QuantizedWeight(format, values, exponents, activations=activations)
     if format == "nvfp4":
         blocks = rng.uniform(64, 256, (count, outputs, runs(inputs, 16))).astype(E4M3)
         return jmoe.QuantizedWeight(format, values, blocks, global_scale=scales(halved, 3 * 160))
@@ -105,6 +114,7 @@ def random_weight(
         values.view(np.int8) if signed else values,
         scales((count, outputs, *groups), 74 if format == "int8" else 4.6, scale_dtype),
         zeros=points,
+        activations=activations,
     )
 
 

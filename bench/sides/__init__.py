@@ -130,6 +130,13 @@ OWN = (
     JMOE,
     replace(JMOE, name="invariant", options={"batch_invariant": True}),
     replace(JMOE, name="unprepared", options={"prepared": False}, formats=FOUR_BITS),
+    replace(
+        JMOE,
+        name="w4a8",
+        options={"prepared": False, "w4a8": True},
+        formats=("int4", "mxfp4"),
+        tolerance=6e-2,
+    ),
     replace(JMOE, name="no_lora", options={"adapters": False}, ignores_adapters=True),
 )
 SIDES = {side.name: side for side in (*OWN, *SERVING, *TRAINING)}

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 import torch_bridge
-from bench.formats import quant_config
+from bench.formats import FP8, quant_config
 from bench.models import FOUR_BITS, Model
 from bench.sides import Layer
 from bench.workloads import Case, repacked
@@ -36,6 +36,7 @@ def layer(
     batch_invariant: bool = False,
     adapters: bool = True,
     prepared: bool = True,
+    w4a8: bool = False,
 ) -> Tensor:
     case = case if adapters else case.without_adapters
     options: dict[str, Any] = {n: getattr(case, n) for n in ("expert_map", "lora", "adapter_ids")}
@@ -44,6 +45,8 @@ def layer(
         w1, w2 = case.packed
         return LayerCall(case.x, w1, w2, logits=case.logits, top_k=model.top_k, **options).run()
     config = case.quantized and quant_config(*case.quantized)
+    if config and w4a8:
+        config.quant_dtype = FP8
     return torch_bridge.fused_moe(
         case.x, case.w1, case.w2, case.logits, model.top_k, quant_config=config, **options
     )

@@ -13,9 +13,11 @@ from jmoe.checkpoint.config import LayerConfig, parse_config
 from jmoe.checkpoint.files import Checkpoint, progress
 from jmoe.checkpoint.layer import check_layer_number, some_of
 from jmoe.checkpoint.lazy import Index, LazyTensor
+from jmoe.checks import check_choice
 from jmoe.layer import Layer
 from jmoe.parallel.axes import AxisNames, checked_axes
 from jmoe.parallel.weights import expert_shardings
+from jmoe.quant.weight import ACTIVATIONS, QuantizedWeight, with_activations
 
 
 def load_layer(
@@ -26,6 +28,7 @@ def load_layer(
     expert_axis: AxisNames = None,
     model_axis: AxisNames = None,
     revision: str | None = None,
+    activations: str | None = None,
 ) -> Layer:
     """Reads MoE block number `layer` of a safetensors checkpoint, in its own format and layout.
 
@@ -36,7 +39,10 @@ def load_layer(
         expert_axis: The mesh axes that split the experts. By default, all but `model_axis`.
         model_axis: The mesh axes that split each expert's width.
         revision: A branch, tag or commit on the hub.
+        activations: "fp8" makes "int4" or "mxfp4" routed experts multiply in fp8. Without it they
+            keep 16-bit activations, whatever the checkpoint asks for.
     """
+    check_choice("activations", activations, ACTIVATIONS)
     check_layer_number(layer)
     placement = _placement(mesh, expert_axis, model_axis)
     checkpoint = Checkpoint(folder_or_hub_id, revision=revision)
@@ -50,7 +56,13 @@ def load_layer(
     config = parse_config(checkpoint, int(layer))
     # Each device needs the same slice of the gate's width and of the up projection's.
     on_disk = Block(checkpoint, config, prefix).layer(paired=bool(placement.get("model_axis")))
-    return _read(checkpoint, dataclasses.replace(on_disk, **placement), config)
+    experts = with_activations(on_disk.experts, activations)
+    if activations and not isinstance(experts.w2, QuantizedWeight):
+        raise ValueError(
+            f"activations is for 4-bit experts, but those of {checkpoint.name} are not quantised. "
+            'Call layer.experts.quantize("int4", activations="fp8").'
+        )
+    return _read(checkpoint, dataclasses.replace(on_disk, experts=experts, **placement), config)
 
 
 def _placement(mesh: Mesh | None, expert_axis: AxisNames, model_axis: AxisNames) -> dict[str, Any]:

@@ -116,6 +116,13 @@ def _prepared(check: Check) -> Check:
     return check._replace(inputs=check.inputs | {"experts": check.inputs["experts"].prepare()})
 
 
+def _in_w4a8(check: Check) -> Check:
+    experts = check.inputs["experts"]
+    first, second = (experts.quantize(format, activations="fp8") for format in ("int4", "mxfp4"))
+    inputs = check.inputs | {"experts": dataclasses.replace(first, w2=second.w2)}
+    return check._replace(inputs=inputs, bound=FP8_TOLERANCE)
+
+
 def _with_masters(check: Check, compute: str) -> Check:
     """The layer on float32 masters. Their values lie between those of bfloat16."""
     experts = jax.tree.map(lambda w: np.float32(w) * np.float32(1.003), check.inputs["experts"])
@@ -188,6 +195,7 @@ CHECKS: dict[str, Callable[[], Check]] = {
     "fp4": lambda: _quantised(_layer(19, 256, 256), "mxfp4", "nvfp4"),
     "integers": lambda: _quantised(_layer(19, 256, 256, trained=_FROZEN), "int4", "int8", 64),
     "prepared": lambda: _prepared(_quantised(_layer(19, trained=_FROZEN), "int4", "nvfp4", 64)),
+    "w4a8": lambda: _in_w4a8(_layer(300, 256, 256)),
     "adapters": lambda: _adapted(_layer(2100, trained=(*_ALL, "lora"))),
     "odd-widths": lambda: _adapted(_layer(70, 88, 176, biases=True, trained=(*_ALL, "lora"))),
     "odd-4-bits": lambda: _quantised(_layer(70, 96, 352, trained=_FROZEN), "int4", "mxfp4", 32),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
+from jax.experimental import pallas as pl
 
 from jmoe import device
 from jmoe.device import Device
@@ -36,7 +37,7 @@ from jmoe.pallas.sm90 import generation as sm90
 from jmoe.problem import Problem
 from jmoe.quant.format import Parts
 from jmoe.quant.fp8 import BLOCK
-from jmoe.quant.weight import weight_bits
+from jmoe.quant.weight import weight_bits, with_activations
 from jmoe.routing import Routing
 
 # By compute capability. A problem gets the first generation that takes all of its GEMMs.
@@ -44,6 +45,8 @@ GENERATIONS: dict[str, tuple[Generation, ...]] = {
     "9.0": (sm90, sm80),
     **dict.fromkeys(("8.0", "8.6", "8.9", "10.0", "12.0", "12.1"), (sm80,)),
 }
+
+_FEW_ROWS = 32  # An expert with no more rows waits for its weights, and not for the tensor cores.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +63,7 @@ class PallasBackend:
         return adapted.tactic_type(problem) if problem.adapters else tactic_type(problem)
 
     def candidates(self, problem: Problem) -> Sequence[Any]:
-        problem = dataclasses.replace(problem, device=_card(problem.device))
+        problem = _as_run(problem)
         tiled = generation.candidates(problem, _generation(problem))
         return adapted.candidates(problem, tiled) if problem.adapters else tiled
 
@@ -89,8 +92,7 @@ class PallasBackend:
             return None
         if problem.adapters and (reason := adapted.illegal(problem, tactic)):
             return reason
-        problem = dataclasses.replace(problem, device=card)
-        return generation.illegal(problem, tactic, _generation(problem))
+        return generation.illegal(_as_run(problem), tactic, _generation(problem))
 
     def target(self, card: Device) -> Target:
         """A new target for one pass, with an empty log of launches."""
@@ -115,6 +117,7 @@ class PallasBackend:
         self, operands: Operands, problem: Problem, tactic: Any, keep: bool = False
     ) -> tuple[Array, Saved | None]:
         setup = self._setup(problem, tactic)
+        operands = operands if _worth_rounding(problem) else with_activations(operands, None)
         if isinstance(operands, LayerOperands):
             return forward.layer(operands, setup, keep)
         if isinstance(operands, BatchedOperands):
@@ -138,12 +141,31 @@ class PallasBackend:
         return backward.matmul(operands, cotangent, setup, wanted)
 
     def _setup(self, problem: Problem, tactic: Any) -> Setup:
-        return Setup(problem, tactic, _generation(problem), self.target(problem.device))
+        return Setup(_as_run(problem), tactic, _generation(problem), self.target(problem.device))
 
 
 def _card(found: Device) -> Device:
     """The card that kernels are made for. Where the device has no kernels, that is an H100."""
     return found if found.capability in GENERATIONS else device.H100
+
+
+def _as_run(problem: Problem) -> Problem:
+    """The problem on the card that the kernels are made for, with w4a8 only where it pays."""
+    first, second = (
+        scheme and dataclasses.replace(scheme, w4a8=scheme.w4a8 and _worth_rounding(problem))
+        for scheme in (problem.w1_format, problem.w2_format)
+    )
+    card = _card(problem.device)
+    return dataclasses.replace(problem, device=card, w1_format=first, w2_format=second)
+
+
+def _worth_rounding(problem: Problem) -> bool:
+    """Whether experts have so many rows that w4a8's faster products repay its rounding kernels.
+
+    The limit is a power of two of tokens, so that a whole bucket falls on one side of it.
+    """
+    limit = pl.next_power_of_2(pl.cdiv(_FEW_ROWS * problem.global_experts, problem.top_k))
+    return problem.batch_invariant or problem.tokens > limit
 
 
 def _generation(problem: Problem) -> Generation:

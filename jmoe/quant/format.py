@@ -23,6 +23,7 @@ class Scheme:
     halves: bool = False
     static: bool = False  # Whether activations are quantised by a fixed `input_scale`.
     prepared: bool = False  # Whether the codes are in the order of `prepared.py`.
+    w4a8: bool = False  # Whether these 4-bit weights may multiply fp8 activations.
 
     @property
     def fp8(self) -> bool:
@@ -33,13 +34,13 @@ class Scheme:
     def rows(self) -> "Scheme | None":
         """The format to which the rows that meet this weight may be rounded, or None."""
         if not self.fp8:
-            return None
+            return Scheme("fp8_channel") if self.w4a8 else None
         format = "fp8_block" if self.group else "fp8_channel"
         return Scheme(format, group=self.group, static=self.static)
 
     def __str__(self) -> str:
         """The scheme's name. Saved tuning tables hold it, so it must not change."""
-        names = "signed", "zeros", "halves", "static", "prepared"
+        names = "signed", "zeros", "halves", "static", "prepared", "w4a8"
         flags = [name for name in names if getattr(self, name)]
         group = [f"g{self.group}"] if self.group else []
         return "/".join([self.format, *group, self.scale_dtype, *flags])

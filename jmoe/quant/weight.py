@@ -26,6 +26,7 @@ _FORMATS: tuple[Format, ...] = (
     fp4.Nvfp4(),
 )
 FORMATS = {format.name: format for format in _FORMATS}
+ACTIVATIONS = ("fp8", None)
 _EXTRAS = ("zeros", "global_scale", "input_scale")
 
 
@@ -44,6 +45,8 @@ class QuantizedWeight:
         halves: Whether fp8_block's blocks restart at the second half of the outputs. It is needed
             only where the scales' shape cannot tell, and an error then asks for it. Without it,
             [E, 2, 1] scales mean two halves, though two small blocks may have that shape too.
+        activations: "fp8" lets "int4" and "mxfp4" multiply in fp8 (w4a8), within fp8's accuracy
+            bound. Each token's activations then get a scale of their own.
         prepared: Whether `values` are in the order that `Experts.prepare` gives. Only that method
             should set it, since the order may change with any release.
     """
@@ -56,6 +59,7 @@ class QuantizedWeight:
     global_scale: Array | None = None
     input_scale: Array | None = None
     halves: bool | None = static(default=None)
+    activations: str | None = static(default=None)
     prepared: bool = static(default=False)
 
     def __post_init__(self) -> None:
@@ -63,6 +67,11 @@ class QuantizedWeight:
         check_choice("format", self.format, tuple(FORMATS))
         if self.halves is not None and self.format != "fp8_block":
             raise ValueError(f'Only "fp8_block" takes halves, not "{self.format}". Leave it out.')
+        check_choice("activations", self.activations, ACTIVATIONS)
+        if self.activations and self.format not in ("int4", "mxfp4"):
+            raise ValueError(
+                f'Only "int4" and "mxfp4" take activations, not "{self.format}". Leave it out.'
+            )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,8 +105,8 @@ class QuantizedWeight:
                 f"A prepared weight has 4-bit codes in runs of {prepared.RUN} inputs, but this one "
                 f'is in "{self.format}" with {self.shape[2]}. Cut a weight before you prepare it.'
             )
-        static = self.input_scale is not None
-        return dataclasses.replace(scheme, static=static, prepared=self.prepared)
+        static, w4a8 = self.input_scale is not None, self.activations is not None
+        return dataclasses.replace(scheme, static=static, prepared=self.prepared, w4a8=w4a8)
 
 
 def quantize(
@@ -151,9 +160,21 @@ def can_prepare(format: str, inputs: int) -> bool:
 
 def prepare(weight: QuantizedWeight) -> QuantizedWeight:
     """The weight with its codes in the order that decodes fastest, which may be their own."""
-    if weight.prepared or not can_prepare(weight.format, weight.shape[-1]):
+    if weight.prepared or weight.activations or not can_prepare(weight.format, weight.shape[-1]):
         return weight
     return dataclasses.replace(weight, values=_reorder(weight.values, weight.format), prepared=True)
+
+
+def with_activations[T](tree: T, activations: str | None) -> T:
+    """The pytree with those `activations` for each of its quantised weights."""
+
+    def is_weight(node: Any) -> bool:
+        return isinstance(node, QuantizedWeight)
+
+    def marked(node: Any) -> Any:
+        return dataclasses.replace(node, activations=activations) if is_weight(node) else node
+
+    return jax.tree.map(marked, tree, is_leaf=is_weight)
 
 
 def without_halves(weight: QuantizedWeight) -> QuantizedWeight:

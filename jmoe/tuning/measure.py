@@ -72,7 +72,7 @@ def _checked_timers(
     checked, decoy, *_ = cases[0]
     expected = baseline.run(checked)
     scales = [_row_scales(runner, array) for array in expected]
-    fp8 = problem.w2_format is not None and problem.w2_format.rows is not None
+    fp8 = any(scheme and scheme.rows for scheme in (problem.w1_format, problem.w2_format))
     tolerance = _FP8_TOLERANCE if fp8 else _TOLERANCES[problem.dtype]
     tolerance *= 2 if problem.direction == "backward" else 1
     timers = {first: [baseline.timer(calls) for calls in cases]}

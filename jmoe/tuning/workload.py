@@ -102,7 +102,10 @@ def _weight(case: dict[str, Array], name: str, scheme: Scheme | None) -> Weight:
     prefix = f"{name}."
     arrays = {key.removeprefix(prefix): case[key] for key in case if key.startswith(prefix)}
     halves = scheme.halves if scheme.format == "fp8_block" else None
-    return QuantizedWeight(scheme.format, halves=halves, prepared=scheme.prepared, **arrays)
+    activations = "fp8" if scheme.w4a8 else None
+    return QuantizedWeight(
+        scheme.format, halves=halves, activations=activations, prepared=scheme.prepared, **arrays
+    )
 
 
 def specs(problem: Problem) -> Specs:

@@ -108,12 +108,13 @@ def test_the_problems_that_are_tuned_are_those_that_are_timed(task, monkeypatch)
     assert tuned == timed and len(timed) == 1 + train
 
 
-def test_jmoe_gives_the_expected_results_in_a_format():
-    model = Model("small", 4, 2, 64, 192, "fp8_block")
-    [case] = workloads.make_cases(model, 40, count=1, device="cpu")
-    [layer] = SIDES["jmoe"].variants(model, 40).values()
+@pytest.mark.parametrize(("side", "format"), [("jmoe", "fp8_block"), ("w4a8", "int4")])
+def test_jmoe_gives_the_expected_results_in_fp8(side, format):
+    model = Model("small", 4, 2, 64, 192, format)
+    [case] = SIDES[side].prepare(workloads.make_cases(model, 40, count=1, device="cpu"))
+    [layer] = SIDES[side].variants(model, 40).values()
     results, expected = step(layer, case), workloads.expected(case, model.top_k)
-    assert 1e-2 < check(SIDES["jmoe"], results, expected, fp8=model.fp8) < 6e-2
+    assert 1e-2 < check(SIDES[side], results, expected, fp8=model.fp8) < 6e-2
 
 
 @pytest.mark.parametrize("side", ["jmoe", "unprepared"])

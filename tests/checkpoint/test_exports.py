@@ -381,3 +381,16 @@ def test_compressed_tensors_has_no_key_that_is_unaccounted_for():
     assert quantization.QuantizationConfig.model_fields.keys() <= read | harmless
     scheme = {"targets", "weights", "input_activations", "output_activations", "format"}
     assert quantization.QuantizationScheme.model_fields.keys() <= scheme
+
+
+def test_fp8_activations_come_only_when_the_user_asks(folder, original):
+    with pytest.raises(ValueError, match="are not quantised"):
+        jmoe.load_layer(original, 1, activations="fp8")
+    quantisers.export(folder, quantisers.int4)
+    plain, asked = (jmoe.load_layer(folder, 1, activations=a).experts for a in (None, "fp8"))
+    assert [w.activations for e in (plain, asked) for w in (e.w1, e.w2)] == [
+        None,
+        None,
+        "fp8",
+        "fp8",
+    ]

@@ -130,11 +130,11 @@ def compressed_fp8_scheme(by, **activations):
     return Scheme(f"fp8_{by}", config, partial(fp8, by=by, static=not activations["dynamic"]))
 
 
-def compressed_integer_scheme(bits, group, symmetric):
+def compressed_integer_scheme(bits, group, symmetric, activations=None):
     by = {"strategy": "channel"} if group == -1 else {"strategy": "group", "group_size": group}
     weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, **by}
     draw = partial(compressed_integers, bits=bits, group=group, symmetric=symmetric)
-    return Scheme(f"int{bits}", compressed("pack-quantized", weights), draw)
+    return Scheme(f"int{bits}", compressed("pack-quantized", weights, activations), draw)
 
 
 def gptq_scheme(bits, group):
@@ -155,6 +155,7 @@ def modelopt(algorithm, **more):
 
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": DENSE}
 _NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+_FP8_TOKENS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 SCHEMES = {
     "fp8-tensor": Scheme("fp8_tensor", _FP8, partial(fp8, by="tensor")),
     "fp8-block": Scheme(
@@ -177,6 +178,7 @@ SCHEMES = {
     "gptq-int8": gptq_scheme(8, 64),
     "awq": awq_scheme(128),
     "compressed-int4": compressed_integer_scheme(4, 32, symmetric=False),
+    "compressed-int4-fp8": compressed_integer_scheme(4, 128, True, _FP8_TOKENS),
     "compressed-int8": compressed_integer_scheme(8, 64, symmetric=True),
     "compressed-int8-channel": compressed_integer_scheme(8, -1, symmetric=True),
     "modelopt-nvfp4": Scheme(

@@ -11,6 +11,7 @@ from tests.jmoe_vllm.schemes import SCHEMES
 pytestmark = pytest.mark.vllm
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+W4A8 = "compressed-int4-fp8"
 LAYER = "model.layers.[0].mlp.experts"
 
 
@@ -43,7 +44,7 @@ def test_plain_weights(engine, tmp_path, dtype, width, held):
         engine.check(llm, expected)
 
 
-@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "mxfp4"])
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name not in ("mxfp4", W4A8)])
 def test_quantised_weights(engine, tmp_path, scheme, monkeypatch):
     if scheme == "compressed-int8-channel":  # vLLM loads this one only where Marlin can run.
         from vllm.model_executor.layers.fused_moe.oracle import int_wna16
@@ -54,6 +55,19 @@ def test_quantised_weights(engine, tmp_path, scheme, monkeypatch):
     with engine.started(tmp_path) as llm:
         assert llm.log == served(SCHEMES[scheme].format)
         engine.check(llm, expected, scheme)
+
+
+def test_quantised_weights_that_meet_fp8_activations(engine, tmp_path, monkeypatch):
+    """vLLM loads these only where one of its own kernels can run, and at widths of 256 or more."""
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_w4a8_fp8 as module,
+    )
+
+    monkeypatch.setattr(module, "select_w4a8_moe_backend", lambda config: (None, None))
+    expected = models.continuations(models.write(tmp_path, scheme=W4A8, width=256))
+    with engine.started(tmp_path) as llm:
+        assert llm.log == served("int4") and engine.method_of(llm).format.w4a8
+        engine.check(llm, expected, W4A8)
 
 
 @pytest.mark.parametrize(

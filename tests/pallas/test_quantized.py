@@ -43,7 +43,15 @@ from tests.layers import (
 )
 from tests.pallas.launches import MOST_EXPERTS, assert_fits_its_card
 from tests.pallas.test_intrinsics import run, target_for
-from tests.quantized import E4M3, VARIANTS, problem_of, random_weight, with_adapters, with_variants
+from tests.quantized import (
+    E4M3,
+    EVERY_VARIANT,
+    VARIANTS,
+    problem_of,
+    random_weight,
+    with_adapters,
+    with_variants,
+)
 
 GPU = pytest.mark.gpu
 EVERYWHERE = pytest.mark.parametrize(
@@ -106,10 +114,10 @@ def test_every_code_is_decoded_exactly(interpret, dtype):
 def check_gemm(variant, tile, transposed, sizes, widths, interpret=False):
     """The experts around the others, whose scales adjoin theirs, have no rows and hold NaN."""
     (outputs, inputs), sizes = widths, np.int32([0, *sizes, 0])
-    weight = random_weight((len(sizes), outputs, inputs), **VARIANTS[variant])
+    weight = random_weight((len(sizes), outputs, inputs), **EVERY_VARIANT[variant])
     plain = np.float64(on_cpu(jmoe.dequantize)(weight))
     weight.scales[[0, -1]] = 255 if weight.format == "mxfp4" else np.nan
-    rng, fp8_rows = np.random.default_rng(0), weight.scheme.fp8 and not transposed
+    rng, fp8_rows = np.random.default_rng(0), weight.scheme.rows and not transposed
     shape = sizes.sum(), outputs if transposed else inputs
     x = normal(rng, shape, E4M3 if fp8_rows else "bfloat16")
     scales = np.float32(rng.uniform(0.5, 2, (len(x), -(-inputs // 128))))

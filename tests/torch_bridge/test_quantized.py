@@ -147,3 +147,17 @@ def test_weights_and_config_must_go_together():
         fused_experts(x, w1.to(FP8), w2.to(FP8), *routing)
     with pytest.raises(TypeError, match="values must be float8_e4m3fn"):
         fused_experts(x, w1, w2, *routing, quant_config=quantized("fp8_tensor")[2])
+
+
+@pytest.mark.parametrize(("place", "variant"), placed(["int4", "mxfp4"], ["int4", "mxfp4"]))
+def test_fp8_activations_for_4_bits(place, variant):
+    x, _, _, weights, ids = place.routed(600)
+    w1, w2, config, exact = quantized(variant, place.device)
+    plain = fused_experts(x, w1, w2, weights, ids, quant_config=config)
+    if variant == "int4":  # As vLLM's two builders say it.
+        config.quant_dtype = torch.float8_e4m3fn
+    else:
+        config.use_mxfp4_w4a8, config.quant_dtype = True, "fp8"
+    out = fused_experts(x, w1, w2, weights, ids, quant_config=config)
+    assert_close(out, oracle.experts(x, *exact, weights, ids), 6e-2)
+    assert place is not CPU or not torch.equal(out, plain)

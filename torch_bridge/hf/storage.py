@@ -39,7 +39,7 @@ class Stored(NamedTuple):
         return [*map(self.parameter, parts)]
 
     def read(self, tensors: Mapping[str, Tensor], prefix: str = "") -> Weight:
-        parts = {}
+        parts: dict[str, Any] = {}
         for part, dtype, shape in self.parts:
             rows = tensors[prefix + self.parameter(part)]
             parts[part] = (rows if dtype == torch.uint8 else rows.view(dtype)).view(-1, *shape)
@@ -134,7 +134,9 @@ def to_jax(weight: Weight) -> Any:
     from torch_bridge import dlpack
 
     assert weight.format is not None
-    parts = {p: dlpack.to_jax(t) for p in _PARTS if (t := getattr(weight, p)) is not None}
+    parts: dict[str, Any] = {
+        p: dlpack.to_jax(t) for p in _PARTS if (t := getattr(weight, p)) is not None
+    }
     return jmoe.QuantizedWeight(
         weight.format, **parts, halves=weight.halves, prepared=weight.prepared
     )

@@ -28,11 +28,12 @@ class Weight(NamedTuple):
     input_scale: Tensor | None = None
     halves: bool | None = None
     prepared: bool = False
+    w4a8: bool = False
 
     @property
     def stored_as(self) -> str | None:
         """The format as the ops are told it. Only the bridge itself may name a prepared one."""
-        return f"{self.format}/prepared" if self.prepared else self.format
+        return self.format and self.format + "/prepared" * self.prepared + "/w4a8" * self.w4a8
 
 
 class Activation(NamedTuple):

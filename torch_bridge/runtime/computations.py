@@ -181,8 +181,10 @@ def _weight(call: Call, number: int, halves: bool | None) -> Weight:
     parts = {name: getattr(call, f"{name}{number}") for name in names}
     values, format = getattr(call, f"w{number}"), getattr(call, f"format{number}")
     if format is not None:
+        format, activations = format.removesuffix("/w4a8"), "fp8" if "/w4a8" in format else None
         format, prepared = format.removesuffix("/prepared"), format.endswith("/prepared")
-        return QuantizedWeight(format, values, **parts, halves=halves, prepared=prepared)
+        parts |= {"halves": halves, "activations": activations, "prepared": prepared}
+        return QuantizedWeight(format, values, **parts)
     if jax.tree.leaves(parts):
         raise ValueError(f"w{number} has scales or zero points, but format{number} is None.")
     return values

@@ -17,7 +17,7 @@ _KINDS = {
     "mxfp4": ("use_mxfp4_w4a16", "mxfp4"),
     "nvfp4": ("use_nvfp4_w4a16", "nvfp4"),
 }
-_REFUSED = ("use_int8_w8a8", "use_fp8_w8a16", "use_mxfp4_w4a4", "use_mxfp4_w4a8", "use_nvfp4_w4a4")
+_REFUSED = ("use_int8_w8a8", "use_fp8_w8a16", "use_mxfp4_w4a4", "use_nvfp4_w4a4")
 _TENSORS = (
     ("w1_scale", "w1_zp", "g1_alphas", "a1_scale"),
     ("w2_scale", "w2_zp", "g2_alphas", "a2_scale"),
@@ -28,8 +28,11 @@ FIELDS = (
     *("per_act_token_quant", "per_out_ch_quant", *_TENSORS[0], *_TENSORS[1]),
     *(flag for flag, _ in _KINDS.values()),
     *_REFUSED,
+    "use_mxfp4_w4a8",
 )
-_SUPPORTED = "fp8 w8a8, and int8, int4, mxfp4 and nvfp4 weights with 16-bit activations"
+_SUPPORTED = (
+    "fp8 w8a8, int4 and mxfp4 w4a8, and int8, int4, mxfp4 and nvfp4 weights with 16-bit activations"
+)
 
 
 def _is_set(config: Any) -> bool:
@@ -46,17 +49,21 @@ def read(
     """Plain weights come back as they are. jmoe checks shapes and dtypes later, once for each."""
     if not _is_set(config):
         return w1, w2
-    kind = _kind(config)
-    return _weight(config, kind, 1, w1, gate == "first"), _weight(config, kind, 2, w2, False)
+    kind, w4a8 = _kind(config)
+    first = _weight(config, kind, 1, w1, gate == "first")
+    return first._replace(w4a8=w4a8), _weight(config, kind, 2, w2, False)._replace(w4a8=w4a8)
 
 
-def _kind(config: Any) -> str:
+def _kind(config: Any) -> tuple[str, bool]:
+    """The kind of weights, and whether they have 4 bits and meet fp8 activations."""
     for flag in _REFUSED:
         if getattr(config, flag, False):
             raise ValueError(f"quant_config.{flag} is set, but jmoe runs only {_SUPPORTED}.")
     weights = getattr(config, "weight_quant_dtype", None)
     activations = getattr(config, "quant_dtype", None)
     scheme = getattr(config, "ocp_mx_scheme", None)
+    if getattr(config, "use_mxfp4_w4a8", False):
+        weights, activations, scheme = "mxfp4", torch.float8_e4m3fn, None
     kinds = [
         kind
         for kind, (flag, dtype) in _KINDS.items()
@@ -64,9 +71,10 @@ def _kind(config: Any) -> str:
     ]
     if getattr(config, "use_fp8_w8a8", False):
         activations = torch.float8_e4m3fn
-    fitting = torch.float8_e4m3fn if kinds == ["fp8"] else None
+    w4a8 = activations == torch.float8_e4m3fn and kinds in (["int4"], ["mxfp4"])
+    fitting = torch.float8_e4m3fn if kinds == ["fp8"] or w4a8 else None
     if len(kinds) == 1 and activations == fitting and scheme in (None, f"w_{kinds[0]}"):
-        return kinds[0]
+        return kinds[0], w4a8
     flags = ", ".join(flag for flag, _ in _KINDS.values())
     raise ValueError(
         f"quant_config must set exactly one of {flags}: jmoe runs {_SUPPORTED}. It has "

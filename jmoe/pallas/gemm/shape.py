@@ -54,8 +54,13 @@ class Shape(NamedTuple):
 
 
 def suits_fp8(scheme: Scheme) -> bool:
-    """Whether such weights meet fp8 rows, with scales that hold for 128 inputs at the least."""
-    return scheme.rows is not None and scheme.group % BLOCK == 0
+    """Whether such weights meet fp8 rows, with scales that hold for 128 inputs at the least.
+
+    mxfp4's finer scales are powers of two, which e4m3 can take into its own exponents.
+    """
+    if scheme.zeros or scheme.prepared:
+        return False
+    return scheme.rows is not None and (scheme.group % BLOCK == 0 or scheme.format == "mxfp4")
 
 
 def keeps_float32(problem: Problem, shape: Shape) -> bool:

@@ -1,12 +1,15 @@
 """What the kernels need to know of a weight format."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jmoe.pallas.quant.scale_table import ScaleTable
 from jmoe.quant.format import Scheme
+from jmoe.quant.fp8 import E4M3
 from jmoe.quant.weight import QuantizedWeight
 
 
@@ -34,10 +37,21 @@ class Codec(Protocol):
 
 
 class NibbleCodec(Codec, Protocol):
-    """The codec of a format that can be prepared."""
+    """The codec of a 4-bit format."""
 
     def separate(self, words: Array) -> list[Array]:
         """For each pair of a prepared word, the words with that pair where `decode` takes it."""
+
+    def to_e4m3(self, fours: Array, entries: list[Array]) -> tuple[Array, list[Array]]:
+        """A word of e4m3 for the four low codes of each int32, and any factor on each of two rows.
+
+        The int32s take turns between the rows, and `entries` has their inner tables' entries.
+        """
+
+
+def e4m3_words(values: Iterable[float]) -> list[int]:
+    """The int32s that hold these numbers in e4m3, four to a word."""
+    return [*map(int, np.array([*values], E4M3).view(np.int32))]
 
 
 def narrowed(scales: Array, dtype: Any, stored: Any) -> Array:

@@ -1,11 +1,12 @@
 """Decoding mxfp4 and nvfp4."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jmoe.pallas.quant.codec import Tables, narrowed, scaled
+from jmoe.pallas.quant.codec import Tables, e4m3_words, narrowed, scaled
 from jmoe.pallas.quant.scale_table import ScaleTable
 from jmoe.pallas.simt import intrinsics
 from jmoe.quant import prepared
@@ -13,6 +14,8 @@ from jmoe.quant.format import Scheme
 from jmoe.quant.weight import QuantizedWeight
 
 _HEADROOM = 2.0**8  # nvfp4's scales are below twice this.
+_GAIN = 2.0**6  # It takes e2m1 to the top of e4m3's range.
+_MOST_HALVINGS = 11  # From there, e2m1's least magnitude stays a normal e4m3.
 
 
 def tables(weight: QuantizedWeight) -> Tables:
@@ -26,9 +29,30 @@ def coefficients(scheme: Scheme, entries: list[Array], dtype: Any) -> list[Array
     if scheme.format == "nvfp4":
         carrier = _carrier(scheme, dtype)
         return [(entries[0] * (_lift(carrier) / _HEADROOM)).astype(carrier)]
-    # An exponent of 0 stands for 2^-127, and one of 255 for NaN, which is what infinity * 0 gives.
-    powers = lax.bitcast_convert_type(jnp.maximum(entries[0] << 23, 1 << 22), jnp.float32)
-    return [narrowed(powers + powers * 0, dtype, jnp.float32)]
+    return [narrowed(_powers(entries[0]), dtype, jnp.float32)]
+
+
+def _powers(exponents: Array) -> Array:
+    """An exponent of 0 stands for 2^-127, and one of 255 for NaN, which infinity * 0 gives."""
+    powers = lax.bitcast_convert_type(jnp.maximum(exponents << 23, 1 << 22), jnp.float32)
+    return powers + powers * 0
+
+
+def to_e4m3(fours: Array, entries: list[Array]) -> tuple[Array, list[Array]]:
+    """Takes mxfp4's scales into the exponents, relative to the largest of each row's.
+
+    That is exact, except that a group whose scale is under 2^-11 of the largest becomes zeros.
+    """
+    exponents = intrinsics.unpack(entries[0])
+    tops = [functools.reduce(jnp.maximum, exponents[row::2]) for row in (0, 1)]
+    halvings = intrinsics.pack([tops[i % 2] - own for i, own in enumerate(exponents)])
+    kept = jnp.int32(halvings <= _MOST_HALVINGS)
+    # A halving takes 8 from each byte of the table of magnitudes, but for that of zero.
+    low, high = e4m3_words(_GAIN * size for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+    low, high = kept * (low - halvings * 0x08080800), kept * (high - halvings * 0x08080808)
+    signs = intrinsics.pick_bytes(fours << 4, fours, 0x5140) & 0x80808080 - (1 << 32)
+    words = intrinsics.pick_bytes(low, high, fours & 0x7777) | signs
+    return words, [_powers(top) * (1 / _GAIN) for top in tops]
 
 
 def separate(words: Array) -> list[Array]:

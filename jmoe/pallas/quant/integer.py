@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jmoe.pallas.quant.codec import Tables, narrowed, scaled
+from jmoe.pallas.quant.codec import Tables, e4m3_words, narrowed, scaled
 from jmoe.pallas.quant.scale_table import ScaleTable
 from jmoe.pallas.simt import intrinsics
 from jmoe.quant.format import Scheme
@@ -29,6 +29,16 @@ def coefficients(scheme: Scheme, entries: list[Array], dtype: Any) -> list[Array
 
 def separate(words: Array) -> list[Array]:
     return [words >> 4 * pair for pair in range(PAIRS)]
+
+
+def to_e4m3(fours: Array, entries: list[Array]) -> tuple[Array, list[Array]]:
+    """Three bits look up a value in each of two tables, and the fourth chooses between them."""
+    halves = (e4m3_words(range(first, first + 8)) for first in (-8, 0))
+    below, above = (intrinsics.pick_bytes(low, high, fours & 0x7777) for low, high in halves)
+    words = intrinsics.pick_bytes(
+        below, above, intrinsics.mask_and_flip(fours >> 1, 0x4444, 0x3210)
+    )
+    return words, [scale for scales in entries for scale in intrinsics.unpack(scales)[:2]]
 
 
 def decode(scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) -> Array:

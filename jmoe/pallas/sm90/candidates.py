@@ -13,6 +13,7 @@ from jmoe.pallas.sm90.gather import promotions
 from jmoe.pallas.sm90.ptx import FP8_DEPTH
 from jmoe.pallas.sm90.stages import stage_count_of
 from jmoe.problem import Problem
+from jmoe.quant.weight import weight_bits
 
 CHOICES: Choices = {
     "rows": (16, 32, 64, 96, 128, 160, 192, 256),
@@ -53,7 +54,8 @@ def _is_apt(problem: Problem, shape: Shape, tile: Tile) -> bool:
     most = (64 if shape.effort > 1 else 128) * 128
     if keeps_float32(problem, shape) and tile.rows * tile.cols > most:
         return False  # The epilogue would spill beside a product that stays in float32.
-    if shape.fp8 and promotions(tile) > 1 and tile.rows * tile.cols > 64 * 128:
+    most = (32 if weight_bits(shape.scheme) == 4 else 64) * 128
+    if shape.fp8 and promotions(tile) > 1 and tile.rows * tile.cols > most:
         return False  # The main loop would spill beside the several products of a stage.
     if (shape.inputs | shape.outputs) % SLAB_COLS and tile.rows > 160 and not shape.for_weights:
         return False  # It loads the most rows for its outputs, and odd widths make that slower.
@@ -118,7 +120,8 @@ def _illegal_depth(tile: Tile, shape: Shape) -> str | None:
 
 
 def _illegal_if_swapped(tile: Tile, shape: Shape) -> str | None:
-    if not (shape.fp8 and shape.scaled_by_step and shape.scheme and shape.scheme.group):
+    has_blocks = shape.scheme and shape.scheme.format == "fp8_block"
+    if not (shape.fp8 and shape.scaled_by_step and has_blocks):
         return "a swapped tile is for block fp8 in a forward pass"
     if shape.outputs % MMA_M:
         return f"a swapped tile needs a multiple of {MMA_M} outputs"
@@ -134,7 +137,7 @@ def _illegal_if_quantised(tile: Tile, shape: Shape) -> str | None:
         least = FP8_DEPTH if shape.inputs >= FP8_DEPTH else SLAB_COLS
         if tile.depth % least or (tile.depth > least and shape.inputs % least):
             return f"fp8 takes depth={least}, or a multiple if the inputs are one too"
-    elif reason := illegal_codes(tile, shape):
+    if (shape.decoded or weight_bits(shape.scheme) == 4) and (reason := illegal_codes(tile, shape)):
         return reason
     if _registers(tile, shape) > 192:
         return "its accumulators would spill from the registers"

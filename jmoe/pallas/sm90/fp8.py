@@ -1,21 +1,26 @@
-"""fp8 weights times fp8 rows, which the tensor cores read straight from the stages."""
+"""Weights times fp8 rows, which the tensor cores read straight from the stages."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jmoe.pallas.gemm.tile import MMA_M, Tile
 from jmoe.pallas.mma.coefficients import ByToken, own_places
+from jmoe.pallas.mma.decoded import DecodedWeights
 from jmoe.pallas.mma.ptx import fragment, fragment_offsets, fragment_origin
 from jmoe.pallas.mma.staged import TileRun
 from jmoe.pallas.mma.stored import StoredWeights
+from jmoe.pallas.quant.codecs import NIBBLE_CODECS
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.sm90 import ptx
 from jmoe.pallas.sm90.gather import promotions
 from jmoe.pallas.sm90.ptx import FP8_DEPTH
 from jmoe.quant.format import Scheme
+
+# For each block, its products of 128 inputs that are in flight, each with the weights' scales.
+Products = Iterator[list[tuple[Array, list[Array]]]]
 
 
 class Fp8Weights(StoredWeights):
@@ -33,24 +38,15 @@ class Fp8Weights(StoredWeights):
     def multiply(self, run: TileRun) -> list[Array]:
         if run.tile.swapped:
             return self._multiply_swapped(run)
-        tile, (_, sharer) = run.tile, run.tile.roles()
-        places, by_output = own_places(tile, len(self.parts)), self._outer_scales(run)
+        places, by_output = own_places(run.tile, len(self.parts)), self._outer_scales(run)
         by_token = None
         if run.row_scales_smem is None:
             load = functools.partial(run.rows.whole_scale, run.work)
             by_token = ByToken(run.height, run.work, load)
-        downs = [(down, 0) for down, _ in fragment_offsets(run.height)]
-        stages, runs = (run.weights_smem[0], run.rows_smem), range(promotions(tile))
 
         def step(k: Array, slot: Array, totals: list[Array]) -> list[Array]:
-            own = [
-                [self._entries(run, k, slot, (place, i * FP8_DEPTH), downs) for i in runs]
-                for place in places
-            ]
             shared: list[Array] = []
-            for block in range(len(places)):
-                firsts = tile.first_output(block, sharer), 0
-                products = [ptx.multiply_fp8(*stages, slot, firsts, run.height, i) for i in runs]
+            for block, products in enumerate(self._products(run, k, slot, places)):
                 # The rows' scales are loaded while the tensor cores work.
                 if block == 0 and run.row_scales_smem is not None:
                     # Without this barrier, the compiler would hold up the wgmmas.
@@ -59,14 +55,26 @@ class Fp8Weights(StoredWeights):
                     if len(places) == 1:
                         # No later wgmma proves that every warp has finished these loads.
                         intrinsics.sync_threads()
-                for i, product in enumerate(products):
-                    scales = own[block][i] + shared[i : i + 1]
+                for i, (product, own) in enumerate(products):
+                    scales = own + shared[i : i + 1]
                     scale = functools.reduce(jnp.multiply, scales) if scales else 1
                     totals[block] += ptx.finished(product) * scale
             return totals
 
         blocks = by_output(_add_up(run, step, len(places), run.height))
         return by_token.times(blocks) if by_token else blocks
+
+    def _products(self, run: TileRun, k: Array, slot: Array, places: list[Array]) -> Products:
+        """Starts a step's products for one block after another."""
+        downs = [(down, 0) for down, _ in fragment_offsets(run.height)]
+        stages, runs = (run.weights_smem[0], run.rows_smem), range(promotions(run.tile))
+        scales = [
+            [self._entries(run, k, slot, (place, i * FP8_DEPTH), downs) for i in runs]
+            for place in places
+        ]
+        for block, own in enumerate(scales):
+            firsts = run.tile.first_output(block, run.tile.roles()[1]), 0
+            yield [(ptx.multiply_fp8(*stages, slot, firsts, run.height, i), own[i]) for i in runs]
 
     def _multiply_swapped(self, run: TileRun) -> list[Array]:
         """The product as [64 tokens, outputs] blocks. A consumer's outputs adjoin in the stage."""
@@ -91,6 +99,30 @@ class Fp8Weights(StoredWeights):
             return [upper, lax.cond(run.work.live_rows > MMA_M, add_lower, lambda t: t, totals[1])]
 
         return _add_up(run, step, 2, cols)
+
+
+class NibbleWeights(Fp8Weights):
+    """4-bit weights that are converted to e4m3 in registers, and multiplied as fp8 ones are."""
+
+    @classmethod
+    def stage_bytes(cls, tile: Tile, scheme: Scheme | None) -> int:
+        return DecodedWeights.stage_bytes(tile, scheme)
+
+    def _products(self, run: TileRun, k: Array, slot: Array, places: list[Array]) -> Products:
+        codec, col = NIBBLE_CODECS[self.scheme.format], 2 * fragment_origin()[1]
+        in_run = ptx.word_offsets(min(run.tile.depth, FP8_DEPTH))
+
+        def start(place: Array, i: int) -> tuple[Array, list[Array]]:
+            offsets = [(down, i * FP8_DEPTH + across) for down, across in in_run]
+            fours = self._codes(run, slot, (place, col), offsets, 2)
+            words, by_row = codec.to_e4m3(fours, self._entries(run, k, slot, (place, 0), offsets))
+            product = ptx.multiply_words(words, run.rows_smem, slot, run.height, i)
+            if not by_row:
+                return product, []
+            scales = [by_row[down // 8] for down, _ in fragment_offsets(run.height)]
+            return product, [intrinsics.pack(scales)]
+
+        return ([start(place, i) for i in range(promotions(run.tile))] for place in places)
 
 
 def _add_up(run: TileRun, step: Callable[..., list[Array]], count: int, width: int) -> list[Array]:

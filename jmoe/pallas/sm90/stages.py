@@ -8,7 +8,7 @@ from jmoe.pallas.mma.staged import StagedWeights
 from jmoe.pallas.mma.staging import unstaged_bytes
 from jmoe.pallas.simt.slab import SLAB_COLS
 from jmoe.pallas.sm90.dense import DenseWeights
-from jmoe.pallas.sm90.fp8 import Fp8Weights
+from jmoe.pallas.sm90.fp8 import Fp8Weights, NibbleWeights
 from jmoe.pallas.sm90.gather import promotions, row_stage_bytes
 from jmoe.problem import Problem
 from jmoe.quant.format import Scheme
@@ -21,7 +21,9 @@ def kind_of(scheme: Scheme | None, layout: str) -> type[StagedWeights]:
     if scheme is None:
         return DenseWeights
     # wgmma cannot transpose 8-bit operands, so a backward pass decodes even fp8.
-    return Fp8Weights if suits_fp8(scheme) and layout == "out_in" else decoded_kind(layout)
+    if suits_fp8(scheme) and layout == "out_in":
+        return Fp8Weights if scheme.fp8 else NibbleWeights
+    return decoded_kind(layout)
 
 
 def stage_count(
@@ -30,7 +32,7 @@ def stage_count(
     """The number of stages that fit beside the epilogue's staging, two tables and the barriers."""
     free = H100.shared_bytes - unstaged_bytes(tile, groups, scheme)
     kind = kind_of(scheme, layout)
-    stage = kind.stage_bytes(tile, scheme) + row_stage_bytes(tile, fp8=kind is Fp8Weights)
+    stage = kind.stage_bytes(tile, scheme) + row_stage_bytes(tile, fp8=issubclass(kind, Fp8Weights))
     if kind is Fp8Weights and outputs % SLAB_COLS:  # Each output may then stage its own scales.
         stage += 4 * promotions(tile) * tile.span
     return min(free // stage, _MOST_STAGES)

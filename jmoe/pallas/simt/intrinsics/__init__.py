@@ -12,7 +12,7 @@ a twin in plain Pallas for the interpreter, and a GPU test holds each pair equal
 """
 
 from jmoe.pallas.simt.intrinsics.architecture import call_for
-from jmoe.pallas.simt.intrinsics.codes import mask_and_flip, split
+from jmoe.pallas.simt.intrinsics.codes import mask_and_flip, pick_bytes, split
 from jmoe.pallas.simt.intrinsics.interpreter import interpret
 from jmoe.pallas.simt.intrinsics.memory import (
     assign,
@@ -78,6 +78,7 @@ __all__ = [
     "meet",
     "pack",
     "per_thread",
+    "pick_bytes",
     "prefetch",
     "prefetch_run",
     "quotient",

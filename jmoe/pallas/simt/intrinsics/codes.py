@@ -21,14 +21,38 @@ from jmoe.pallas.simt.intrinsics.primitive import (
 )
 
 
-def _each_word(text: str, words: Array) -> Array:
-    """Applies an instruction from `$1` to `$0` to each int32 of a thread vector."""
+def _each_word(text: str, *vectors: Array) -> Array:
+    """Applies an instruction from `$1`, `$2`, ... to `$0` along some int32 thread vectors."""
 
-    def build(words: ir.Value) -> list[ir.Value]:
-        done = [mgpu_utils.inline_ptx(text, w, result_types=int_type()) for w in elements(words)]
+    def build(*vectors: ir.Value) -> list[ir.Value]:
+        operands = zip(*map(elements, vectors), strict=True)
+        done = [mgpu_utils.inline_ptx(text, *each, result_types=int_type()) for each in operands]
         return [vector_of(done)]
 
-    return emit(build, words, results=[value_type(jnp.int32, words.shape[1])], pure=True)[0]
+    result = value_type(jnp.int32, vectors[0].shape[1])
+    return emit(build, *vectors, results=[result], pure=True)[0]
+
+
+def _pick_bytes_twin(low: Array, high: Array, picks: Array) -> Array:
+    def picked(i: int) -> Array:
+        pick = picks >> 4 * i
+        byte = jnp.where(pick & 4, high, low) >> 8 * (pick & 3) & 0xFF
+        return jnp.where(pick & 8, (byte >> 7) * 0xFF, byte) << 8 * i
+
+    return picked(0) | picked(1) | picked(2) | picked(3)
+
+
+@with_twin(_pick_bytes_twin)
+def _pick_bytes(low: Array, high: Array, picks: Array) -> Array:
+    return _each_word("prmt.b32 $0, $1, $2, $3;", low, high, picks)
+
+
+def pick_bytes(low: Array | int, high: Array | int, picks: Array | int) -> Array:
+    """Words whose bytes are chosen from the eight of `low` and `high`, by `picks`' low nibbles.
+
+    A nibble's top bit must be clear. At least one operand must be a thread vector.
+    """
+    return _pick_bytes(*jnp.broadcast_arrays(*map(jnp.int32, (low, high, picks))))
 
 
 @with_twin(lambda words, mask, flips: words & mask ^ flips)
