@@ -39,8 +39,11 @@ class Scheme:
         return Scheme(format, group=self.group, static=self.static)
 
     def __str__(self) -> str:
-        """The scheme's name. Saved tuning tables hold it, so it must not change."""
-        names = "signed", "zeros", "halves", "static", "prepared", "w4a8"
+        """The scheme's name. Saved tuning tables hold it, so it must not change.
+
+        It leaves out the order of the codes, so that one entry serves both.
+        """
+        names = "signed", "zeros", "halves", "static", "w4a8"
         flags = [name for name in names if getattr(self, name)]
         group = [f"g{self.group}"] if self.group else []
         return "/".join([self.format, *group, self.scale_dtype, *flags])

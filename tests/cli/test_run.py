@@ -91,8 +91,10 @@ def test_doctor_gives_each_cards_backend_and_the_reason(command):
     assert fields["bfloat16"].startswith("pallas, because")
     assert fields["float32"].startswith("xla, because") and "float32" in fields["float32"]
     with device.target(device.Device("cuda", "NVIDIA A100", "8.0", 108)):
+        assert command("doctor")["bfloat16"].startswith("pallas, because")
+    with device.target(device.Device("cuda", "Tesla T4", "7.5", 40)):
         verdict = command("doctor")["bfloat16"]
-    assert verdict.startswith("xla, because") and "NVIDIA A100" in verdict
+    assert verdict.startswith("xla, because") and "Tesla T4" in verdict
 
 
 def test_a_host_without_a_driver_sees_no_traceback():

@@ -168,7 +168,7 @@ def test_a_named_backend_never_falls_back(name, options, word):
     ("card", "dtype", "reason"),
     [
         (device.H100, "float32", "float32"),
-        (device.Device("cuda", "A100", "8.0"), "float16", "A100"),
+        (device.Device("cuda", "T4", "7.5"), "float16", "T4"),
     ],
 )
 def test_falling_back_on_a_gpu_warns_once_and_says_why(card, dtype, reason):

@@ -98,3 +98,12 @@ def test_the_kernels_give_the_same_result_and_gradients(backend, w1, w2, dtype):
 def test_the_interpreter_decodes_them():
     case = with_variants(make_case(3, model=64, hidden=64), "nvfp4", "int4-32")
     assert_forward(jax.jit(functools.partial(call, backend="interpret"))(prepare(case)), case)
+
+
+def test_a_table_serves_both_orders():
+    case, layer = (
+        with_variants(make_case(), "int4-32", "mxfp4"),
+        functools.partial(call, backend="xla"),
+    )
+    with jmoe.use_tactics(jmoe.tune(layer, case), strict=True):
+        assert [choice.source for choice in jmoe.explain(layer, prepare(case))] == ["table"]
