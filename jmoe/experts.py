@@ -20,7 +20,7 @@ from jmoe.checks import (
 )
 from jmoe.quant.format import Scheme
 from jmoe.quant.fp8 import blocks_are_ambiguous
-from jmoe.quant.weight import FORMATS, QuantizedWeight, prepare, quantize_sections
+from jmoe.quant.weight import FORMATS, QuantizedWeight, map_weights, prepare, quantize_sections
 from jmoe.routing import check_expert_count
 
 GATES = ("first", "last", "interleaved", None)
@@ -103,12 +103,7 @@ class Experts:
         The result means the same, takes no more memory, and works wherever the original does. Call
         it once after loading, and do not save the result: the order is not a storage format.
         """
-
-        def convert(weight: Any) -> Any:
-            return prepare(weight) if isinstance(weight, QuantizedWeight) else weight
-
-        w1 = tuple(map(convert, self.w1)) if isinstance(self.w1, tuple) else convert(self.w1)
-        return dataclasses.replace(self, w1=w1, w2=convert(self.w2))
+        return map_weights(prepare, self)
 
 
 def w1_arrays(experts: Experts) -> tuple[Any, ...]:

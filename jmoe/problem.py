@@ -6,6 +6,11 @@ from typing import Literal
 from jmoe.activations import Activation
 from jmoe.device import Device
 from jmoe.quant.format import Scheme
+from jmoe.quant.fp8 import BLOCK
+
+# The least D, F and rows for each expert at which fp8 products repay the rounding of their operands
+# in a backward pass. These are estimates from the bytes that the rounding moves.
+FP8_BACKWARD_SIZES = 2048, 1024, 512
 
 
 def wide_dtype(dtype: str) -> str:
@@ -54,7 +59,7 @@ class Problem:
     # The caller's promise that at most this many pairs choose an expert that is held here. It only
     # shortens the buffers that have a row for each such pair, and is no part of a tuning key.
     max_rows: int | None = None
-    # Whether the weights are the rounded copies of masters. That is no part of a key either.
+    # Whether the weights are the rounded copies of masters. A key has only `fp8_backward` of that.
     masters: bool = False
 
     @property
@@ -75,3 +80,22 @@ class Problem:
     def rows_per_expert(self) -> float:
         """The mean number of rows that an expert gets under uniform routing."""
         return self.rows / self.global_experts
+
+    @property
+    def fp8_backward(self) -> bool:
+        """Whether this is a backward pass that multiplies in fp8, on a card that can."""
+        in_blocks = self.masters and self.w1_format and self.w1_format.format == "fp8_block"
+        if not in_blocks or self.direction != "backward":
+            return False
+        model, hidden, rows = FP8_BACKWARD_SIZES
+        whole = self.model % BLOCK == self.hidden % BLOCK == 0
+        return whole and self.model >= model and self.hidden >= hidden and self.may_exceed(rows)
+
+    def may_exceed(self, rows: int) -> bool:
+        """Whether to take the path for experts that have more than that many rows each.
+
+        The limit is a power of two of tokens, so that a whole bucket falls on one side of it. A
+        batch-invariant call takes that path at every size.
+        """
+        tokens = -(-rows * self.global_experts // self.top_k)
+        return self.batch_invariant or self.tokens > 1 << (tokens - 1).bit_length()

@@ -37,7 +37,7 @@ ORDER = {
         "__init__ simt",
         "quant",
         "gemm",
-        "routing",
+        "masters routing",
         "gemv",
         "generation",
         "lora",

@@ -126,9 +126,9 @@ def _in_w4a8(check: Check) -> Check:
 def _with_masters(check: Check, compute: str) -> Check:
     """The layer on float32 masters. Their values lie between those of bfloat16."""
     experts = jax.tree.map(lambda w: np.float32(w) * np.float32(1.003), check.inputs["experts"])
-    return check._replace(
-        inputs=check.inputs | {"experts": dataclasses.replace(experts, compute=compute)}
-    )
+    inputs = check.inputs | {"experts": dataclasses.replace(experts, compute=compute)}
+    bound = FP8_TOLERANCE if compute.startswith("fp8") else check.bound
+    return check._replace(inputs=inputs, bound=bound)
 
 
 def _adapted(check: Check) -> Check:
@@ -202,6 +202,7 @@ CHECKS: dict[str, Callable[[], Check]] = {
     "odd-fp8": lambda: _quantised(_layer(70, 176, 96), "fp8_block", "fp8_channel", 32),
     "masters": lambda: _with_masters(_layer(70, trained=_ALL), "bfloat16"),
     "quantised-masters": lambda: _with_masters(_layer(70, layout="out_in", trained=_ALL), "int8"),
+    "fp8-training": lambda: _with_masters(_layer(1100, 2048, 1024, trained=_ALL), "fp8_block"),
     "grouped": lambda: _matmul(masked=False),
     "masked": lambda: _matmul(masked=True),
     "fp8-rows": _fp8_rows,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jmoe import device
 from jmoe.device import Device
@@ -26,7 +25,7 @@ from jmoe.pallas.gemm.shape import shapes
 from jmoe.pallas.gemm.tactic import tactic_type
 from jmoe.pallas.generation import Generation, Setup
 from jmoe.pallas.lora import tactic as adapted
-from jmoe.pallas.quant.round_weights import round_weight
+from jmoe.pallas.masters.round_weights import round_weight
 from jmoe.pallas.routing import align, plan, route
 from jmoe.pallas.routing.gradient import logits_gradient
 from jmoe.pallas.simt import elementwise
@@ -46,7 +45,8 @@ GENERATIONS: dict[str, tuple[Generation, ...]] = {
     **dict.fromkeys(("8.0", "8.6", "8.9", "10.0", "12.0", "12.1"), (sm80,)),
 }
 
-_FEW_ROWS = 32  # An expert with no more rows waits for its weights, and not for the tensor cores.
+# An expert with no more rows waits for its weights, so w4a8's faster products would gain nothing.
+_FEW_ROWS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +117,7 @@ class PallasBackend:
         self, operands: Operands, problem: Problem, tactic: Any, keep: bool = False
     ) -> tuple[Array, Saved | None]:
         setup = self._setup(problem, tactic)
-        operands = operands if _worth_rounding(problem) else with_activations(operands, None)
+        operands = operands if problem.may_exceed(_FEW_ROWS) else with_activations(operands, None)
         if isinstance(operands, LayerOperands):
             return forward.layer(operands, setup, keep)
         if isinstance(operands, BatchedOperands):
@@ -150,22 +150,15 @@ def _card(found: Device) -> Device:
 
 
 def _as_run(problem: Problem) -> Problem:
-    """The problem on the card that the kernels are made for, with w4a8 only where it pays."""
+    """The problem on the card that the kernels are made for, in fp8 only where that pays."""
     first, second = (
-        scheme and dataclasses.replace(scheme, w4a8=scheme.w4a8 and _worth_rounding(problem))
+        scheme and dataclasses.replace(scheme, w4a8=scheme.w4a8 and problem.may_exceed(_FEW_ROWS))
         for scheme in (problem.w1_format, problem.w2_format)
     )
-    card = _card(problem.device)
-    return dataclasses.replace(problem, device=card, w1_format=first, w2_format=second)
-
-
-def _worth_rounding(problem: Problem) -> bool:
-    """Whether experts have so many rows that w4a8's faster products repay its rounding kernels.
-
-    The limit is a power of two of tokens, so that a whole bucket falls on one side of it.
-    """
-    limit = pl.next_power_of_2(pl.cdiv(_FEW_ROWS * problem.global_experts, problem.top_k))
-    return problem.batch_invariant or problem.tokens > limit
+    masters = problem.masters and bool(first and _generation(problem).multiplies_fp8(first))
+    return dataclasses.replace(
+        problem, device=_card(problem.device), w1_format=first, w2_format=second, masters=masters
+    )
 
 
 def _generation(problem: Problem) -> Generation:

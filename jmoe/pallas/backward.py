@@ -1,7 +1,7 @@
 """The backward passes. A stage runs only if one of the wanted gradients needs it."""
 
 import functools
-from typing import cast
+from typing import Any, cast
 
 from jax import Array
 
@@ -18,7 +18,10 @@ from jmoe.pallas.gemm.schedule import Groups
 from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.generation import Setup
 from jmoe.pallas.lora.adapters import Adapter, Adapters, Side
+from jmoe.pallas.masters.round_columns import round_columns
+from jmoe.pallas.masters.transpose_blocks import transpose_blocks
 from jmoe.pallas.projection import Projection, project
+from jmoe.pallas.quant.live_rows import LiveRows
 from jmoe.pallas.routing.combine import CombineInputs, combine
 from jmoe.pallas.routing.gradient import WeightTerms, logits_gradient, routing_weights_gradient
 from jmoe.pallas.routing.plan import Pairs
@@ -132,14 +135,15 @@ class _Layer:
 
     def w1(self) -> Array | tuple[Array, ...]:
         d_pre = Rows(self.hidden.weighted_d_pre if self.weight_on_input else self.hidden.d_pre)
-        tokens, width, tile = Columns.of(self.tokens), self.problem.hidden, self.setup.tactic.w1
+        tokens, whole = self._factor(self.tokens), self._factor(d_pre)
+        width, tile = self.problem.hidden, self.setup.tactic.w1
         if self.problem.gate != "pair":
-            return self._weight_gradient(tokens, Columns.of(d_pre), tile)
-        halves = Columns(d_pre, width), Columns(d_pre, width, offset=width)
+            return self._weight_gradient(tokens, whole, tile)
+        halves = Columns(whole.rows, width), Columns(whole.rows, width, offset=width)
         return tuple(self._weight_gradient(tokens, half, tile) for half in halves)
 
     def w2(self) -> Array:
-        factors = Columns.of(Rows(self.hidden.hidden)), Columns.of(self.d_out)
+        factors = self._factor(Rows(self.hidden.hidden)), self._factor(self.d_out)
         return self._weight_gradient(*factors, self.setup.tactic.w2)
 
     def a1(self) -> Factor:
@@ -190,10 +194,21 @@ class _Layer:
         return logits_gradient(operands, self.routing.ids, self.weights(), self.target)
 
     def _transposed(self, side: Side, name: str) -> Projection:
-        arrays = w1_arrays(self.experts) if side == "up" else [self.experts.w2]
+        arrays: Any = w1_arrays(self.experts) if side == "up" else [self.experts.w2]
         tile, adapter = getattr(self.setup.tactic, side), self.adapters.of(side)
         groups, layout = self.plan.groups, self.experts.layout
-        return Projection(name, arrays, layout, groups, tile, adapter=adapter, transposed=True)
+        if not self.problem.fp8_backward:
+            return Projection(name, arrays, layout, groups, tile, adapter=adapter, transposed=True)
+        order = self.plan.row_of_pair if side == "up" else None
+        live = LiveRows(self.problem.tokens, self.operands.live_tokens, order)
+        weight = transpose_blocks(arrays, self.target.internal())
+        return Projection(name, [weight], layout, groups, tile, adapter=adapter, live=live)
+
+    def _factor(self, rows: Rows) -> Columns:
+        """The rows as a weight gradient takes them."""
+        if self.problem.fp8_backward:
+            rows = round_columns(rows, self.plan.groups, self.target.internal())
+        return Columns.of(rows)
 
     def _adapter(self, side: Side) -> Adapter:
         adapter = self.adapters.of(side)

@@ -33,7 +33,7 @@ class Projection:
         arrays: The weight as the caller gave it, or the two of a (gate, up) pair.
         offsets: The first output of each part that the epilogue takes together.
         live: Which input rows are in use. Only a change to or from fp8 needs to know.
-        transposed: Whether this is a backward pass, which multiplies by the transposed weights.
+        transposed: Whether to multiply by the transposed weights, and so in 16 bits.
         mean_rows: The expected size of a group, for cache hints.
     """
 
@@ -59,7 +59,7 @@ class Projection:
         return Weights.of(self.arrays, self.layout, self.offsets)
 
     def row_format(self, generation: Generation) -> Scheme | None:
-        """The format to which the rows are rounded. A backward pass keeps them in 16 bits."""
+        """The format to which the rows are rounded, or None if they stay in 16 bits."""
         scheme = scheme_of(self.arrays[0])
         in_fp8 = scheme and generation.multiplies_fp8(scheme) and not self.transposed
         return scheme.rows if scheme and in_fp8 else None

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -165,16 +165,18 @@ def prepare(weight: QuantizedWeight) -> QuantizedWeight:
     return dataclasses.replace(weight, values=_reorder(weight.values, weight.format), prepared=True)
 
 
-def with_activations[T](tree: T, activations: str | None) -> T:
-    """The pytree with those `activations` for each of its quantised weights."""
+def map_weights(function: Callable[[QuantizedWeight], Any], tree: Any) -> Any:
+    """The pytree with `function` applied to each of its quantised weights."""
 
     def is_weight(node: Any) -> bool:
         return isinstance(node, QuantizedWeight)
 
-    def marked(node: Any) -> Any:
-        return dataclasses.replace(node, activations=activations) if is_weight(node) else node
+    return jax.tree.map(lambda n: function(n) if is_weight(n) else n, tree, is_leaf=is_weight)
 
-    return jax.tree.map(marked, tree, is_leaf=is_weight)
+
+def with_activations[T](tree: T, activations: str | None) -> T:
+    """The pytree with those `activations` for each of its quantised weights."""
+    return map_weights(functools.partial(dataclasses.replace, activations=activations), tree)
 
 
 def without_halves(weight: QuantizedWeight) -> QuantizedWeight:

@@ -21,7 +21,7 @@ def key_of(problem: Problem, backend: str) -> dict[str, Any]:
     therefore leaves the keys in older tables as they were.
     """
     key = {"device": None, "backend": backend, **vars(bucketed(problem))}
-    key["device"] = problem.device.name
+    key |= {"device": problem.device.name, "fp8_backward": problem.fp8_backward}
     key["activation"] = problem.activation and problem.activation.name
     for name in ("w1_format", "w2_format", "x_format"):
         key[name] = key[name] and str(key[name])

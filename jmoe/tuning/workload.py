@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,6 +15,7 @@ from jmoe import device
 from jmoe.backends import Backend, Tactic
 from jmoe.experts import Experts, Weight
 from jmoe.lora import LoRA
+from jmoe.masters import Copies
 from jmoe.operands import (
     BatchedOperands,
     LayerOperands,
@@ -24,7 +26,7 @@ from jmoe.operands import (
 )
 from jmoe.problem import Problem
 from jmoe.quant.format import Scheme
-from jmoe.quant.weight import QuantizedWeight
+from jmoe.quant.weight import QuantizedWeight, map_weights
 from jmoe.routing import Routing
 from jmoe.tuning import sources
 from jmoe.tuning.runner import Case, Runner, Specs
@@ -56,7 +58,8 @@ def _wanted(problem: Problem, case: dict[str, Array]) -> frozenset[str]:
         operands = {"lhs": problem.x_format, "rhs": problem.w1_format}
         return frozenset(name for name, scheme in operands.items() if scheme is None)
     trained = {"a1", "b1", "a2", "b2"} if problem.adapters else {"w1", "w2", "bias1", "bias2"}
-    return frozenset({"x", "weights"} | case.keys() & trained)
+    masters = {"w1", "w2"} if problem.fp8_backward else set()
+    return frozenset({"x", "weights"} | (case.keys() | masters) & trained)
 
 
 def _operands(problem: Problem, case: dict[str, Array]) -> Operands:
@@ -84,7 +87,7 @@ def _operands(problem: Problem, case: dict[str, Array]) -> Operands:
         return BatchedOperands(case["x"], experts, case["groups"], rounded)
     routing = Routing(case["weights"], case["ids"])
     lora = LoRA(*map(case.get, ("a1", "b1", "a2", "b2"))) if problem.adapters else None
-    return LayerOperands(
+    operands = LayerOperands(
         case["x"],
         experts,
         routing,
@@ -94,6 +97,15 @@ def _operands(problem: Problem, case: dict[str, Array]) -> Operands:
         case.get("adapter_ids"),
         rounded,
     )
+    return _as_copies(operands, problem.dtype) if problem.fp8_backward else operands
+
+
+def _as_copies(operands: LayerOperands, dtype: str) -> LayerOperands:
+    """Makes the weights the copies of masters. No kernel reads those, so they are never made."""
+    copies = Copies(operands.experts.w1, operands.experts.w2)
+    w1, w2 = map_weights(lambda weight: jnp.zeros(weight.shape, dtype), copies)
+    masters = dataclasses.replace(operands.experts, w1=w1, w2=w2, compute="fp8_block")
+    return operands._replace(experts=masters, copies=copies)
 
 
 def _weight(case: dict[str, Array], name: str, scheme: Scheme | None) -> Weight:

@@ -49,7 +49,10 @@ class GemmInputs:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """One factor of a weight gradient: the `width` columns of `rows` from `offset` on."""
+    """One factor of a weight gradient: the `width` columns of `rows` from `offset` on.
+
+    Rows that have scales are in fp8, and in the chunks that `round_columns` makes.
+    """
 
     rows: Rows
     width: int = static()

@@ -1,5 +1,6 @@
 """The GEMMs that a problem consists of, as far as the choice of a tile depends on them."""
 
+import functools
 import math
 import statistics
 from typing import NamedTuple
@@ -15,7 +16,7 @@ _QUANTILES = [statistics.NormalDist().inv_cdf((i + 0.5) / 8) for i in range(8)]
 class Shape(NamedTuple):
     """One GEMM of a problem, whose weights are `inputs` by `outputs`.
 
-    With `for_weights`, the GEMM computes the gradient of such weights.
+    With `for_weights`, the GEMM computes the gradient of such weights, in fp8 if it has a `scheme`.
     """
 
     inputs: int  # The number of inputs in each segment of the contraction.
@@ -85,6 +86,15 @@ def shapes(problem: Problem) -> dict[str, Shape]:
         up = up._replace(affine=affine, rounds=_rounds_by_block(problem))
         down = down._replace(affine=problem.bias2)
         return {"up": up, "down": down} if problem.is_layer else {"tile": up}
+    if problem.fp8_backward:
+        scheme = Scheme("fp8_block", group=BLOCK)
+        in_fp8 = functools.partial(Shape, layout="out_in", scheme=scheme, scaled_by_step=True)
+        return {
+            "up": in_fp8(outputs, model),
+            "down": in_fp8(model, hidden, effort=4),
+            "w1": in_fp8(model, outputs // arrays, for_weights=True),
+            "w2": in_fp8(hidden, model, for_weights=True),
+        }
     up = Shape(outputs // arrays, model, other_layout(layout1), segments=arrays, scheme=first)
     w1 = Shape(model, outputs // arrays, layout, for_weights=True)
     if not problem.is_layer:

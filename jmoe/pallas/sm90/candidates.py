@@ -51,10 +51,12 @@ def _is_apt(problem: Problem, shape: Shape, tile: Tile) -> bool:
     """Whether a tile is worth ranking. A tile that is not may still be legal."""
     if problem.rank2 and shape.effort > 1 and tile.rows * tile.cols > 96 * 128:
         return False  # An epilogue that holds both a pre-activation and a term would spill.
+    if tile.swapped and shape.effort > 1:
+        return False  # Beside that epilogue, ptxas spills the sums of the main loop.
     most = (64 if shape.effort > 1 else 128) * 128
     if keeps_float32(problem, shape) and tile.rows * tile.cols > most:
         return False  # The epilogue would spill beside a product that stays in float32.
-    most = (32 if weight_bits(shape.scheme) == 4 else 64) * 128
+    most = (32 if weight_bits(shape.scheme) == 4 or shape.effort > 1 else 64) * 128
     if shape.fp8 and promotions(tile) > 1 and tile.rows * tile.cols > most:
         return False  # The main loop would spill beside the several products of a stage.
     if (shape.inputs | shape.outputs) % SLAB_COLS and tile.rows > 160 and not shape.for_weights:
@@ -84,8 +86,8 @@ def illegal_tile(problem: Problem, shape: Shape, tile: Tile) -> str | None:
         return reason
     share = tile.span // shape.parts
     if shape.for_weights:
-        if tile.rows % MMA_M or tile.cluster > 1 or tile.depth > MMA_M:
-            return f"a weight gradient takes rows in multiples of {MMA_M}, depth=64 and cluster=1"
+        if reason := _illegal_for_weights(tile, shape):
+            return reason
     elif reason := _illegal_depth(tile, shape):
         return reason
     elif share > shape.outputs:
@@ -106,6 +108,18 @@ def illegal_tile(problem: Problem, shape: Shape, tile: Tile) -> str | None:
     return None if shape.scheme is None else _illegal_if_quantised(tile, shape)
 
 
+def _illegal_for_weights(tile: Tile, shape: Shape) -> str | None:
+    grain, depth = (32, FP8_DEPTH) if shape.fp8 else (MMA_M, MMA_M)
+    if tile.rows % grain or tile.depth != depth or tile.cluster > 1 or tile.swapped:
+        return (
+            f"this weight gradient takes rows in multiples of {grain}, depth={depth}, cluster=1 "
+            "and swapped=False"
+        )
+    if shape.fp8 and max(tile.rows, tile.span) > (narrow := min(shape.inputs, shape.outputs)):
+        return f"a tile is wider than the {narrow} columns of a factor"
+    return None
+
+
 def _illegal_depth(tile: Tile, shape: Shape) -> str | None:
     # Inputs that are whole slabs can be whole steps too, unless a format needs a certain depth.
     whole = shape.inputs % SLAB_COLS == 0 and (shape.scheme is None or shape.transposed)
@@ -122,7 +136,7 @@ def _illegal_depth(tile: Tile, shape: Shape) -> str | None:
 def _illegal_if_swapped(tile: Tile, shape: Shape) -> str | None:
     has_blocks = shape.scheme and shape.scheme.format == "fp8_block"
     if not (shape.fp8 and shape.scaled_by_step and has_blocks):
-        return "a swapped tile is for block fp8 in a forward pass"
+        return "a swapped tile is for products in block fp8"
     if shape.outputs % MMA_M:
         return f"a swapped tile needs a multiple of {MMA_M} outputs"
     if shape.affine:

@@ -14,9 +14,11 @@ from jmoe.pallas.mma.staged import TileRun
 from jmoe.pallas.mma.stored import StoredWeights
 from jmoe.pallas.quant.codecs import NIBBLE_CODECS
 from jmoe.pallas.simt import intrinsics
+from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.sm90 import ptx
 from jmoe.pallas.sm90.gather import promotions
 from jmoe.pallas.sm90.ptx import FP8_DEPTH
+from jmoe.pallas.sm90.ring import Steps
 from jmoe.quant.format import Scheme
 
 # For each block, its products of 128 inputs that are in flight, each with the weights' scales.
@@ -44,24 +46,9 @@ class Fp8Weights(StoredWeights):
             load = functools.partial(run.rows.whole_scale, run.work)
             by_token = ByToken(run.height, run.work, load)
 
-        def step(k: Array, slot: Array, totals: list[Array]) -> list[Array]:
-            shared: list[Array] = []
-            for block, products in enumerate(self._products(run, k, slot, places)):
-                # The rows' scales are loaded while the tensor cores work.
-                if block == 0 and run.row_scales_smem is not None:
-                    # Without this barrier, the compiler would hold up the wgmmas.
-                    intrinsics.sync_threads("warp")
-                    shared = ptx.load_columns(run.row_scales_smem, slot, run.height)
-                    if len(places) == 1:
-                        # No later wgmma proves that every warp has finished these loads.
-                        intrinsics.sync_threads()
-                for i, (product, own) in enumerate(products):
-                    scales = own + shared[i : i + 1]
-                    scale = functools.reduce(jnp.multiply, scales) if scales else 1
-                    totals[block] += ptx.finished(product) * scale
-            return totals
-
-        blocks = by_output(_add_up(run, step, len(places), run.height))
+        products = functools.partial(self._products, run, places=places)
+        shape = len(places), run.height
+        blocks = by_output(sum_scaled(run.steps, products, run.row_scales_smem, *shape))
         return by_token.times(blocks) if by_token else blocks
 
     def _products(self, run: TileRun, k: Array, slot: Array, places: list[Array]) -> Products:
@@ -98,7 +85,7 @@ class Fp8Weights(StoredWeights):
             # The branch also keeps ptxas from overlapping the two products, which would spill.
             return [upper, lax.cond(run.work.live_rows > MMA_M, add_lower, lambda t: t, totals[1])]
 
-        return _add_up(run, step, 2, cols)
+        return _add_up(run.steps, step, 2, cols)
 
 
 class NibbleWeights(Fp8Weights):
@@ -125,7 +112,35 @@ class NibbleWeights(Fp8Weights):
         return ([start(place, i) for i in range(promotions(run.tile))] for place in places)
 
 
-def _add_up(run: TileRun, step: Callable[..., list[Array]], count: int, width: int) -> list[Array]:
+def sum_scaled(
+    steps: Steps,
+    products: Callable[[Array, Array], Products],
+    row_scales_smem: Ref | None,
+    blocks: int,
+    height: int,
+) -> list[Array]:
+    """Sums the scaled `products(k, slot)` of all the steps into [64, height] blocks."""
+
+    def step(k: Array, slot: Array, totals: list[Array]) -> list[Array]:
+        shared: list[Array] = []
+        for block, started in enumerate(products(k, slot)):
+            # The rows' scales are loaded while the tensor cores work.
+            if block == 0 and row_scales_smem is not None:
+                # Without this barrier, the compiler would hold up the wgmmas.
+                intrinsics.sync_threads("warp")
+                shared = ptx.load_columns(row_scales_smem, slot, height)
+                if blocks == 1:  # No later wgmma proves that every warp has finished these loads.
+                    intrinsics.sync_threads()
+            for i, (product, own) in enumerate(started):
+                scales = own + shared[i : i + 1]
+                scale = functools.reduce(jnp.multiply, scales) if scales else 1
+                totals[block] += ptx.finished(product) * scale
+        return totals
+
+    return _add_up(steps, step, blocks, height)
+
+
+def _add_up(steps: Steps, step: Callable[..., list[Array]], count: int, width: int) -> list[Array]:
     """Folds `step` over `count` thread vectors, and returns them as [64, width] blocks."""
     zeros = intrinsics.zeros(width // 2)
-    return [*map(fragment, run.steps.fold(step, [zeros] * count))]
+    return [*map(fragment, steps.fold(step, [zeros] * count))]

@@ -26,17 +26,27 @@ def kind_of(scheme: Scheme | None, layout: str) -> type[StagedWeights]:
     return decoded_kind(layout)
 
 
-def stage_count(
-    tile: Tile, groups: int, scheme: Scheme | None = None, layout: str = "out_in", outputs: int = 0
-) -> int:
+def stage_count(tile: Tile, groups: int, scheme: Scheme | None, layout: str, outputs: int) -> int:
     """The number of stages that fit beside the epilogue's staging, two tables and the barriers."""
-    free = H100.shared_bytes - unstaged_bytes(tile, groups, scheme)
     kind = kind_of(scheme, layout)
     stage = kind.stage_bytes(tile, scheme) + row_stage_bytes(tile, fp8=issubclass(kind, Fp8Weights))
     if kind is Fp8Weights and outputs % SLAB_COLS:  # Each output may then stage its own scales.
         stage += 4 * promotions(tile) * tile.span
-    return min(free // stage, _MOST_STAGES)
+    return _fitting(stage, unstaged_bytes(tile, groups, scheme))
+
+
+def gradient_stage_count(tile: Tile, groups: int, fp8: bool) -> int:
+    """`stage_count` for a weight gradient. In fp8 each column of a factor has a scale."""
+    column = tile.depth + 4 if fp8 else 2 * tile.depth
+    unstaged = unstaged_bytes(tile, groups, Scheme("fp8_block") if fp8 else None)
+    return _fitting((tile.rows + tile.span) * column, unstaged)
 
 
 def stage_count_of(problem: Problem, shape: Shape, tile: Tile) -> int:
+    if shape.for_weights:
+        return gradient_stage_count(tile, problem.experts, shape.fp8)
     return stage_count(tile, problem.experts, shape.scheme, shape.layout, shape.outputs)
+
+
+def _fitting(stage: int, unstaged: int) -> int:
+    return min((H100.shared_bytes - unstaged) // stage, _MOST_STAGES)

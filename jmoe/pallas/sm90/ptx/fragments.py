@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,18 +33,19 @@ from jmoe.pallas.simt.intrinsics.threads import thread_index
 
 
 def _load_columns_twin(stages: Ref, slot: Array, width: int) -> list[Array]:
-    pairs = stages[slot][:width].reshape(-1, 4, 1, 2, stages.shape[2]).repeat(2, axis=2)
-    by_place = pairs.transpose(4, 1, 0, 2, 3).reshape(stages.shape[2], 4, -1)
+    pitch = math.prod(stages.shape[2:])
+    pairs = stages[slot][:width].reshape(-1, 4, 1, 2, pitch).repeat(2, axis=2)
+    by_place = pairs.transpose(4, 1, 0, 2, 3).reshape(pitch, 4, -1)
     return [jnp.tile(values, (THREADS // 4, 1)) for values in by_place]
 
 
 @with_twin(_load_columns_twin)
 def load_columns(stages: Ref, slot: Array, width: int) -> list[Array]:
-    """For each i, a thread vector of the float32 `stages[slot, col, i]`.
+    """For each i, a thread vector of the float32 `stages[slot, col, i]`, or `stages[slot, col]`.
 
     `col` is the column of each of the thread's elements, in the order of `fragment_offsets(width)`.
     """
-    pitch = stages.shape[2]
+    pitch = math.prod(stages.shape[2:])
     count = min(2 * pitch, 4)  # The floats in one load. A thread's two columns are adjacent.
 
     def build(shared: ir.Value, first: ir.Value) -> list[ir.Value]:

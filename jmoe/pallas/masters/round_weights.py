@@ -1,9 +1,6 @@
 """The kernels that round a master weight to 16 bits or to a format.
 
-For a format, a block holds a tile of 128 outputs by 128 inputs in its registers, and each thread a
-*patch* of 8 outputs by 16 inputs. A patch is whole runs of 16 bytes in either layout, so a thread
-transposes its own by naming its registers in another order. Eight neighbouring threads hold the
-tile's inputs for the same outputs.
+For a format, each thread holds a patch of `patches.py`, whose rows are outputs.
 
 A scale that covers more than a tile needs the largest magnitude beforehand. A first kernel then
 surveys the masters, and only those formats read them twice.
@@ -22,16 +19,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.experts import in_out
 from jmoe.masters import Rounding
-from jmoe.pallas.quant.encoders import ENCODERS
+from jmoe.pallas.masters.encoders import ENCODERS
+from jmoe.pallas.masters.patches import PATCH_COLS, PATCH_ROWS, patch_corner, transposed
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import THREADS, WARP, WARPS, Ref
 from jmoe.pallas.simt.launch import Target, block_index, launch
-from jmoe.pallas.simt.slab import PIECE, ROW_THREADS, row_and_piece
+from jmoe.pallas.simt.slab import PIECE, ROW_THREADS
 from jmoe.pallas.simt.warp import across_lanes, divide, warp_and_lane
 from jmoe.quant.format import Parts, Scheme
 from jmoe.quant.fp8 import BLOCK
 
-_ROWS, _RUN = BLOCK * ROW_THREADS // THREADS, BLOCK // ROW_THREADS  # A patch's outputs and inputs.
 _BATCH = 8  # The number of pieces that a thread of the cast keeps in flight.
 
 
@@ -105,8 +102,8 @@ class _Grid:
     def patch(self, band: Array, tile: Array | int) -> "_Patch":
         """This thread's patch of a tile. `band` counts through all the sections and experts."""
         section, band = divide(band, self.bands)
-        rows, run = row_and_piece()
-        row, col = band * BLOCK + rows * _ROWS, tile * BLOCK + run * _RUN
+        row, col = patch_corner()
+        row, col = band * BLOCK + row, tile * BLOCK + col
         live = (row < self.height) & (col < self.inputs)
         return _Patch(self, *divide(section, self.sections), row, col, live)
 
@@ -127,18 +124,21 @@ class _Patch(NamedTuple):
         """A thread vector for each output, which holds zeros if the patch is not live."""
         load = functools.partial(intrinsics.load, master_gmem, self.expert, where=self.live)
         if self.grid.rounding.layout == "out_in":
-            return [load(self.output + i, self.col, width=_RUN) for i in range(_ROWS)]
-        by_input = [load(self.col + i, self.output, width=_ROWS) for i in range(_RUN)]
-        return [*map(intrinsics.pack, zip(*map(intrinsics.unpack, by_input), strict=True))]
+            return [load(self.output + i, self.col, width=PATCH_COLS) for i in range(PATCH_ROWS)]
+        return transposed(
+            [load(self.col + i, self.output, width=PATCH_ROWS) for i in range(PATCH_COLS)]
+        )
 
     def store_codes(self, values_gmem: Ref, i: int, codes: Array) -> None:
         """Stores the codes of the patch's output `i`."""
         packing = self.grid.inputs // values_gmem.shape[2]
         if packing == 2:
             nibbles = intrinsics.unpack(codes)
-            codes = intrinsics.pack([nibbles[j] | nibbles[j + 1] << 4 for j in range(0, _RUN, 2)])
+            codes = intrinsics.pack(
+                [nibbles[j] | nibbles[j + 1] << 4 for j in range(0, PATCH_COLS, 2)]
+            )
         place = self.expert, self.output + i, divide(self.col, packing)[0]
-        run = math.gcd(ROW_THREADS, self.grid.inputs // _RUN)
+        run = math.gcd(ROW_THREADS, self.grid.inputs // PATCH_COLS)
         intrinsics.store(values_gmem, *place, value=codes, where=self.live, run=run)
 
     def store_scale(self, table_gmem: Ref, i: int, scale: Array, down: int, across: int) -> None:
@@ -148,7 +148,7 @@ class _Patch(NamedTuple):
         (row, below), (col, beside) = divide(self.row + i, down), divide(self.col, across)
         row += self.section * pl.cdiv(self.grid.height, down)
         first = self.live & (below == 0) & (beside == 0)
-        run = math.gcd(ROW_THREADS, self.grid.inputs // _RUN) if across == _RUN else 1
+        run = math.gcd(ROW_THREADS, self.grid.inputs // PATCH_COLS) if across == PATCH_COLS else 1
         intrinsics.store(table_gmem, self.expert, row, col, value=scale, where=first, run=run)
 
 
@@ -163,7 +163,9 @@ def _survey(master: Array, grid: _Grid, target: Target) -> Array:
             rows = grid.patch(block_index(), tile).load(master_gmem)
             return [*map(jnp.maximum, sizes, map(_largest, rows))]
 
-        sizes = lax.fori_loop(0, grid.tiles, widen, [intrinsics.per_thread(jnp.float32(0))] * _ROWS)
+        sizes = lax.fori_loop(
+            0, grid.tiles, widen, [intrinsics.per_thread(jnp.float32(0))] * PATCH_ROWS
+        )
         patch = grid.patch(block_index(), 0)
         first = patch.live & (patch.col == 0)
         if by_row:
@@ -192,14 +194,14 @@ def _encode(master: Array, survey: Array | None, grid: _Grid, target: Target) ->
         if span == "row":
             place, where = (patch.expert, patch.output), patch.live
             sizes = intrinsics.unpack(
-                intrinsics.load(survey_gmem, *place, where=where, width=_ROWS)
+                intrinsics.load(survey_gmem, *place, where=where, width=PATCH_ROWS)
             )
         elif overall is not None and not scheme.group:
-            sizes = [overall] * _ROWS
+            sizes = [overall] * PATCH_ROWS
         elif down > 1:
-            sizes = [_across_block([*map(_largest, rows)], warps_smem)] * _ROWS
+            sizes = [_across_block([*map(_largest, rows)], warps_smem)] * PATCH_ROWS
         else:
-            sizes = [_largest(row, lanes=scheme.group // _RUN) for row in rows]
+            sizes = [_largest(row, lanes=scheme.group // PATCH_COLS) for row in rows]
 
         for i, (row, size) in enumerate(zip(rows, sizes, strict=True)):
             rounded = ENCODERS[scheme.format](scheme, row, size, overall)
