@@ -28,7 +28,9 @@ from jmoe.lora import LoRA, check_lora
 from jmoe.masters import schemes_of
 from jmoe.operands import (
     BatchedOperands,
+    Block,
     LayerOperands,
+    LogitsOperands,
     MaskedOperands,
     MatmulOperands,
     Rounded,
@@ -101,6 +103,42 @@ def layer_operands(
             raise ValueError("adapter_ids came without lora. Pass both, or neither.")
         check_array("adapter_ids", adapter_ids, "integer", x.shape[:-1])
     return LayerOperands(x, experts, routing, expert_map, None, lora, adapter_ids, rounded)
+
+
+def block_operands(
+    x: Array, block: Block, router: Router, mask: Array | None, experts: Experts, **options: Any
+) -> LayerOperands:
+    """Checks a whole block. `options` are those of `layer_operands`."""
+    count = logits_operands(x, block.router_weight, block.router_bias, block.layout).outputs
+    logits: Any = jax.ShapeDtypeStruct((*x.shape[:-1], count), jnp.float32)
+    operands = layer_operands(x, RouteOperands(logits, router, mask), experts, **options)
+    if block.shared is not None:
+        try:
+            _checked_experts(x, block.shared, None, x.dtype.name)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In the shared experts: {error}") from None
+        if block.shared_gate is not None:
+            shape = block.shared.w2.shape[0], x.shape[-1]
+            check_array("shared_gate", block.shared_gate, "floating", shape)
+    return operands.routed_part(None)._replace(block=block)
+
+
+def logits_operands(
+    x: Array, weight: Array, bias: Array | None, layout: str = "out_in"
+) -> LogitsOperands:
+    """Checks a router's weight and bias against the tokens."""
+    _check_tokens("x", x, "floating")
+    check_array("router_weight", weight, "floating")
+    if weight.ndim != 2 or weight.shape[layout == "out_in"] != x.shape[-1]:
+        raise ValueError(
+            f"x must have shape [..., D] and router_weight [E, D], got {x.shape} and "
+            f"{weight.shape}."
+        )
+    operands = LogitsOperands(x, weight, bias, layout=layout)
+    check_expert_count("router_weight", operands.outputs)
+    if bias is not None:
+        check_array("router_bias", bias, "floating", (operands.outputs,))
+    return operands
 
 
 def batched_operands(

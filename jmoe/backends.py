@@ -12,7 +12,15 @@ from jax.interpreters import mlir
 from jmoe.checks import check_choice
 from jmoe.device import Device
 from jmoe.masters import Rounding
-from jmoe.operands import Aligned, AlignOperands, Gradients, Operands, RouteOperands, Saved
+from jmoe.operands import (
+    Aligned,
+    AlignOperands,
+    Gradients,
+    LogitsOperands,
+    Operands,
+    RouteOperands,
+    Saved,
+)
 from jmoe.pallas.backend import PallasBackend
 from jmoe.problem import Problem
 from jmoe.quant.format import Parts
@@ -42,6 +50,8 @@ class Backend(Protocol):
     def unsupported(self, problem: Problem, tactic: Tactic | None = None) -> str | None:
         """The reason why `problem` cannot run, at all or with `tactic`, or None."""
 
+    def logits(self, operands: LogitsOperands) -> Array: ...
+
     def route(self, operands: RouteOperands) -> Routing: ...
 
     def route_backward(self, operands: RouteOperands, routing: Routing, d_weights: Array) -> Array:
@@ -55,7 +65,10 @@ class Backend(Protocol):
     def forward(
         self, operands: Operands, problem: Problem, tactic: Tactic, keep: bool = False
     ) -> tuple[Array, Saved | None]:
-        """The result, and with `keep` what `backward` needs. A matmul saves nothing."""
+        """The result, and with `keep` what `backward` needs. A matmul saves nothing.
+
+        For a block with shared experts, `tactic` is the pair of the routed ones' and theirs.
+        """
 
     def backward(
         self,

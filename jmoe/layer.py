@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,15 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jmoe.api import fused_experts, fused_moe, route
+from jmoe.arguments import block_operands
 from jmoe.checks import check_array, static
 from jmoe.experts import Experts
 from jmoe.lora import LoRA
+from jmoe.operands import Block
 from jmoe.parallel.api import sharded_experts
 from jmoe.routing import Router, Routing
+from jmoe.transforms import Options, call, saturated, unless_differentiated
+from jmoe.xla.block import router_logits
 
 MATRICES = ("router_weight", "shared_gate", "latent_in", "latent_out")
 
@@ -36,6 +40,22 @@ class LayerLoRA:
     experts: LoRA | None = None
     shared: LoRA | None = None
     matrices: dict[str, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
+
+
+class _Inputs(NamedTuple):
+    """The arrays of a call of the layer, other than its own."""
+
+    x: Array
+    mask: Array | None
+    adapters: LayerLoRA
+    adapter_ids: Array | None
+    expert_map: Array | None
+
+    def adapted(self, lora: LoRA | None) -> dict[str, Any]:
+        return {} if lora is None else {"lora": lora, "adapter_ids": self.adapter_ids}
+
+    def for_routed(self) -> dict[str, Any]:
+        return {"expert_map": self.expert_map} | self.adapted(self.adapters.experts)
 
 
 @jax.tree_util.register_dataclass
@@ -103,18 +123,51 @@ class Layer:
         _check(self, x)
         if mask is not None:
             check_array("mask", mask, "boolean", x.shape[:-1])
-            # A NaN in a masked token would otherwise reach the router's gradient.
-            x = jnp.where(mask[..., None], x, 0)
         adapters = _checked_adapters(self, x, lora, adapter_ids)
+        inputs = _Inputs(x, mask, adapters, adapter_ids, options.pop("expert_map", None))
+        in_steps = functools.partial(Layer._in_steps, token_ids=token_ids, options=options)
+        if options.get("batch_invariant") or not self._is_plain(adapters):
+            return in_steps(self, inputs)
+        captured, inputs = Options.capture(**options), jax.tree.map(saturated, inputs)
+        whole = functools.partial(Layer._whole, options=captured)
+        return unless_differentiated(whole, in_steps, captured, self, inputs)
+
+    def _is_plain(self, adapters: LayerLoRA) -> bool:
+        """Whether a `Block` describes all that lies around the routed experts."""
+        extras = (
+            *(self.mesh, self.expert_scales, self.token_experts, self.latent_in, adapters.shared),
+            *(self.router_norm, self.experts_norm, getattr(self.shared, "compute", None)),
+        )
+        if adapters.matrices or any(extra is not None for extra in extras):
+            return False
+        if (bias := self.router_bias) is None:
+            return True
+        return np.shape(bias) == self.router_weight.shape[:1] and jnp.issubdtype(
+            bias.dtype, jnp.floating
+        )
+
+    def _whole(self, inputs: _Inputs, options: Options) -> Array:
+        """The layer as one call."""
+        gate = None if self.shared is None else self.shared_gate
+        block = Block(
+            self.router_weight, self.router_bias, self.shared, gate, float(self.shared_scale)
+        )
+        operands = block_operands(
+            inputs.x, block, self.router, inputs.mask, self.experts, **inputs.for_routed()
+        )
+        return call(options, operands)
+
+    def _in_steps(self, inputs: _Inputs, token_ids: Array | None, options: dict[str, Any]) -> Array:
+        """The layer as a call for each set of experts, with XLA's operations around them."""
+        x, mask = inputs.x, inputs.mask
+        if mask is not None:  # A NaN in a masked token would otherwise reach the router's gradient.
+            x = jnp.where(mask[..., None], x, 0)
         backend, invariant = options.get("backend"), options.get("batch_invariant", False)
-        steps = Steps(self, adapters, adapter_ids, invariant)
+        steps = Steps(self, inputs.adapters, inputs.adapter_ids, invariant)
         logits = steps.logits(x)
 
-        def adapted(part: LoRA | None) -> dict[str, Any]:
-            return {} if part is None else {"lora": part, "adapter_ids": adapter_ids}
-
         def routed(rows: Array) -> Array:
-            given = options | adapted(adapters.experts)
+            given = options | inputs.for_routed()
             if self.mesh is None and self.token_experts is None and self.expert_scales is None:
                 return fused_moe(rows, logits, self.experts, self.router, mask=mask, **given)
             choose = functools.partial(route, mask=mask, backend=backend)
@@ -127,7 +180,8 @@ class Layer:
         def shared(rows: Array, routing: Routing, experts: Experts) -> Array:
             if mask is not None:
                 routing = routing._replace(ids=jnp.where(mask[..., None], routing.ids, -1))
-            given = {"backend": backend, "batch_invariant": invariant} | adapted(adapters.shared)
+            given = {"backend": backend, "batch_invariant": invariant}
+            given |= inputs.adapted(inputs.adapters.shared)
             return fused_experts(rows, routing, experts, **given)
 
         return steps.output(x, routed, shared)
@@ -211,20 +265,6 @@ class Steps:
 
     def _matmul(self, x: Array, weight: Array) -> Array:
         return router_logits(x, weight, self.batch_invariant)
-
-
-def router_logits(x: Array, weight: Array, batch_invariant: bool = False) -> Array:
-    """The float32 product [..., E] of x [..., D] with a router's weight [E, D]."""
-    if not batch_invariant:
-        return jnp.matmul(x, weight.T, precision="highest", preferred_element_type=jnp.float32)
-
-    # XLA sums a matmul in an order that depends on its shape, so the inputs are added one at a
-    # time. Matmuls of a fixed tile of tokens would do too, but they would gather sharded tokens.
-    def add(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + column[0][..., None] * column[1], None
-
-    xs, ws = (jnp.moveaxis(array.astype(jnp.float32), -1, 0) for array in (x, weight))
-    return lax.scan(add, jnp.zeros_like(xs[0][..., None] * ws[0]), (xs, ws), unroll=32)[0]
 
 
 def _rows(table: Array, ids: Array, fill: int) -> Array:

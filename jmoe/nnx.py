@@ -14,15 +14,18 @@ from jax.typing import DTypeLike
 
 from jmoe import activations, api
 from jmoe.activations import ActivationSpec
+from jmoe.arguments import block_operands
 from jmoe.checks import check_array, check_choice, check_count, check_type
 from jmoe.experts import COMPUTES, Experts
-from jmoe.layer import router_logits
 from jmoe.losses import expert_counts
+from jmoe.operands import Block, LayerOperands
 from jmoe.parallel import sharded_experts
 from jmoe.parallel.axes import AnyMesh, AxisNames, current_mesh, names_of
 from jmoe.parallel.weights import expert_shardings
 from jmoe.quant.weight import FORMATS
 from jmoe.routing import Router, Routing, check_router
+from jmoe.transforms import Options, call, unless_differentiated
+from jmoe.xla.block import router_logits
 
 try:
     from flax import nnx
@@ -161,28 +164,23 @@ class MoE(nnx.Module):
 
         `routing` is what `route` returned for the same x and mask, if a loss has needed it.
         """
-        x = self._live(x, mask)
-        if routing is None:
-            _, routing = self.route(x, mask=mask)
-        w1, w2, dtype = self.w1[...], self.w2[...], self.dtype
-        if dtype is None:
-            dtype = x.dtype if self.compute else jnp.result_type(x, w1)
-        if self.compute is None:
-            w1, w2 = w1.astype(dtype), w2.astype(dtype)
-        bias1, bias2 = (None if bias is None else bias[...] for bias in (self.bias1, self.bias2))
-        y = self._routed(x.astype(dtype), routing, self._experts(w1, w2, bias1, bias2))
-        if self.shared_up is None or self.shared_down is None:
-            return y
-        parts = jnp.split(self.shared_up(x).astype(jnp.float32), 1 + self.gated, axis=-1)
-        h = activations.resolve(self.activation, self.gated).function(*parts)
-        return y + self._live(self.shared_down(h.astype(dtype)), mask)
+        self._check(x, mask)
+        if routing is not None or not self._is_plain(x):
+            return self._in_steps(x, mask, routing)
+        (structure, state), options = nnx.split(self), Options.capture(self.backend)
+
+        def whole(state: Any, x: Array, mask: Array | None) -> Array:
+            return call(options, nnx.merge(structure, state, copy=True)._operands(x, mask))
+
+        def in_steps(state: Any, x: Array, mask: Array | None) -> Array:
+            return nnx.merge(structure, state, copy=True)._in_steps(x, mask, None)
+
+        return unless_differentiated(whole, in_steps, options, state, x, mask)
 
     def route(self, x: Array, *, mask: Array | None = None) -> tuple[Array, Routing]:
         """The float32 logits [..., E] and the choice made from them, as the losses take them."""
         logits = router_logits(self._live(x, mask), _whole(self.router_weight[...]).T)
-        bias = None if self.selection_bias is None else self.selection_bias[...]
-        router = dataclasses.replace(self.router, selection_bias=bias)
-        return logits, api.route(logits, router, mask=mask, backend=self.backend)
+        return logits, api.route(logits, self._router(), mask=mask, backend=self.backend)
 
     def rebalance(self, routing: Routing, rate: float = 1e-3) -> None:
         """Moves the selection bias by `rate`: up for experts below the mean load, down above."""
@@ -193,6 +191,47 @@ class MoE(nnx.Module):
             )
         counts = expert_counts(routing, len(self.selection_bias[...])).astype(jnp.float32)
         self.selection_bias[...] += rate * jnp.sign(counts.mean() - counts)
+
+    def _is_plain(self, x: Array) -> bool:
+        """Whether one call can stand for the module. A subclass or a wrapped part may do more."""
+        shared = [part for part in (self.shared_up, self.shared_down) if part is not None]
+        as_built = type(self) is MoE and all(type(part) is nnx.Linear for part in shared)
+        return as_built and self.mesh is None and not self.compute and self._dtype(x) == x.dtype
+
+    def _operands(self, x: Array, mask: Array | None) -> LayerOperands:
+        up, down, shared = self.shared_up, self.shared_down, None
+        if up is not None and down is not None:
+            arrays = map(_value, (up.kernel, down.kernel, up.bias, down.bias))
+            one = jax.tree.map(lambda a: a.astype(x.dtype).reshape(1, *a.shape), [*arrays])
+            shared = dataclasses.replace(self._experts(*one), gate="first" if self.gated else None)
+        block = Block(self.router_weight[...], shared=shared, layout="in_out")
+        return block_operands(x, block, self._router(), mask, self._cast_experts(x.dtype))
+
+    def _in_steps(self, x: Array, mask: Array | None, routing: Routing | None) -> Array:
+        x, dtype = self._live(x, mask), self._dtype(x)
+        if routing is None:
+            _, routing = self.route(x, mask=mask)
+        y = self._routed(x.astype(dtype), routing, self._cast_experts(dtype))
+        if self.shared_up is None or self.shared_down is None:
+            return y
+        parts = jnp.split(self.shared_up(x).astype(jnp.float32), 1 + self.gated, axis=-1)
+        h = activations.resolve(self.activation, self.gated).function(*parts)
+        return y + self._live(self.shared_down(h.astype(dtype)), mask)
+
+    def _dtype(self, x: Array) -> DTypeLike:
+        """What the experts compute in."""
+        if self.dtype is not None:
+            return self.dtype
+        return x.dtype if self.compute else jnp.result_type(x, self.w1[...])
+
+    def _router(self) -> Router:
+        return dataclasses.replace(self.router, selection_bias=_value(self.selection_bias))
+
+    def _cast_experts(self, dtype: DTypeLike) -> Experts:
+        w1, w2 = self.w1[...], self.w2[...]
+        if self.compute is None:
+            w1, w2 = w1.astype(dtype), w2.astype(dtype)
+        return self._experts(w1, w2, _value(self.bias1), _value(self.bias2))
 
     def _experts(self, w1: Any, w2: Any, bias1: Any = None, bias2: Any = None) -> Experts:
         options: Any = {"activation": self.activation, "gate": self.gate, "compute": self.compute}
@@ -224,13 +263,19 @@ class MoE(nnx.Module):
 
     def _live(self, x: Array, mask: Array | None) -> Array:
         """Zeroes masked tokens, since a NaN among them would reach the dense weights' gradients."""
+        self._check(x, mask)
+        return x if mask is None else jnp.where(mask[..., None], x, 0)
+
+    def _check(self, x: Array, mask: Array | None) -> None:
         check_array("x", x, "floating")
         if x.shape[-1:] != (self.features,):
             raise ValueError(f"x must have shape [..., {self.features}], got {x.shape}.")
-        if mask is None:
-            return x
-        check_array("mask", mask, "boolean", x.shape[:-1])
-        return jnp.where(mask[..., None], x, 0)
+        if mask is not None:
+            check_array("mask", mask, "boolean", x.shape[:-1])
+
+
+def _value(variable: nnx.Variable[Array] | None) -> Array | None:
+    return None if variable is None else variable[...]
 
 
 def _whole(weight: Array) -> Array:

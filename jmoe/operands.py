@@ -28,11 +28,70 @@ from jmoe.routing import Router, Routing
 MAY_OVERWRITE = "jmoe_may_overwrite"
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LogitsOperands:
+    """The operands of a router's float32 `x @ weight + bias`. There is no backward pass."""
+
+    x: Array  # [T, D]
+    weight: Array  # [D, E] or [E, D], of any floating dtype.
+    bias: Array | None = None
+    live_tokens: Array | None = None
+    layout: str = static(default="out_in")
+    batch_invariant: bool = static(default=False)
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[self.layout == "in_out"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SharedChoices:
+    """Choices that follow each token's own: `slices` ids for each shared expert, from E on."""
+
+    logits: Array  # [T, S]. An expert's weight is their sigmoid, times `scale`.
+    scale: float = static()
+    slices: int = static()
+
+    @property
+    def count(self) -> int:
+        return self.logits.shape[1] * self.slices
+
+
 class RouteOperands(NamedTuple):
-    logits: Array  # [T, global E]
+    logits: Array  # [T, global E], or None in a layer that has a `Block`.
     router: Router
     mask: Array | None = None  # bool [T]
     live_tokens: Array | None = None
+    shared: SharedChoices | None = None  # Only the kernels' own passes add these.
+
+    @property
+    def choices(self) -> int:
+        return self.router.top_k + (self.shared.count if self.shared else 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """What a whole block has beside its routed experts. Only a forward pass takes one.
+
+    The fields are those of `Layer`, but that `layout` is the router's weight's.
+    """
+
+    router_weight: Array
+    router_bias: Array | None = None
+    shared: Experts | None = None
+    shared_gate: Array | None = None
+    shared_scale: float = static(default=1.0)
+    layout: str = static(default="out_in")
+
+    @property
+    def shared_router(self) -> Router:
+        """It chooses every shared expert. Without a gate, the logits must be 0."""
+        assert self.shared is not None
+        scale = self.shared_scale * (2 if self.shared_gate is None else 1)
+        return Router(self.shared.w2.shape[0], score="sigmoid", renormalize=False, scale=scale)
 
 
 @jax.tree_util.register_dataclass
@@ -54,6 +113,28 @@ class LayerOperands(NamedTuple):
     adapter_ids: Array | None = None  # [T]. Without them, every token takes adapter 0.
     rounded: Rounded | None = None
     copies: Copies | None = None  # Of experts that have masters. A backend is always given them.
+    block: Block | None = None
+
+    def router_operands(self) -> LogitsOperands:
+        """The product that gives a block's logits."""
+        assert self.block is not None
+        weight, bias = self.block.router_weight, self.block.router_bias
+        return LogitsOperands(self.x, weight, bias, self.live_tokens, self.block.layout)
+
+    def routed_part(self, logits: Any) -> "LayerOperands":
+        """A block's routed experts as a layer of their own."""
+        assert isinstance(self.routing, RouteOperands)
+        return self._replace(routing=self.routing._replace(logits=logits), block=None)
+
+    def shared_part(self, logits: Any = None) -> "LayerOperands":
+        """A block's shared experts as a layer of their own, given the logits of their gate."""
+        assert isinstance(self.routing, RouteOperands) and self.block and self.block.shared
+        routing = RouteOperands(logits, self.block.shared_router, self.routing.mask)
+        return LayerOperands(self.x, self.block.shared, routing, live_tokens=self.live_tokens)
+
+    @property
+    def has_shared(self) -> bool:
+        return bool(self.block and self.block.shared)
 
     @property
     def working(self) -> Experts:
@@ -146,7 +227,9 @@ class MatmulOperands:
 
     lhs: Array  # [M, in]
     rhs: Weight  # [G, in, out] or [G, out, in]
-    groups: Array  # [G]: each group's size, or with `cumulative` the row at which it ends.
+    # [G]: each group's size, or with `cumulative` the row at which it ends. The kernels' own passes
+    # may give None, for one group of all the rows.
+    groups: Array
     live_tokens: Array | None = None
     layout: str = static(default="in_out")
     cumulative: bool = static(default=False)

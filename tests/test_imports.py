@@ -39,6 +39,7 @@ ORDER = {
         "gemm",
         "masters routing",
         "gemv",
+        "block",
         "generation",
         "lora",
         "projection",

@@ -1,6 +1,7 @@
 """A `Layer` that is put together by hand."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -8,8 +9,14 @@ import pytest
 from jax.sharding import AxisType
 
 import jmoe
+from jmoe import device
+from jmoe.backends import BACKENDS
+from jmoe.tuning.key import key_of
+from tests.blocks import block_oracle, block_reference, make_block
 from tests.layers import assert_close, assert_same_bits, make_case, normal
+from tests.pallas.launches import recorded
 from tests.parallel.meshes import collectives, compiled, mesh_of
+from tests.quantized import with_adapters
 
 T, D, E = 6, 200, 6
 CASE = make_case(T, model=D, hidden=8, count=E, dtype="float32")
@@ -80,6 +87,92 @@ def test_a_batch_invariant_layer_trains_and_gathers_no_tokens(kind):
         assert_close(
             step(LAYER, x), jax.jit(gradients, static_argnums=2)(LAYER, CASE.x, False), 2e-5
         )
+
+
+BLOCK = make_block(T, model=32, hidden=8, slices=2, experts=2, dtype="float32")[:2]
+
+
+def test_a_gradient_of_the_one_call_is_that_of_its_steps():
+    @jax.jit
+    def call(layer, x):
+        return layer(x, mask=np.arange(T) > 0)
+
+    def gradients(function):
+        return jax.grad(lambda *args: (function(*args) ** 2).sum(), (0, 1))(*BLOCK)
+
+    expected = gradients(lambda *args: block_reference(*args, {"mask": np.arange(T) > 0}))
+    assert_close(gradients(call), expected, 2e-5)
+
+
+def test_the_steps_keep_the_card_that_the_one_call_was_traced_for_and_skip_frozen_weights():
+    layer, x, _ = make_block(40)
+
+    def call(x):
+        with jmoe.target(card):
+            return layer(x).astype("float32").sum()
+
+    with recorded() as launches:
+        card = device.current()
+        with jmoe.target(jax.devices("cpu")[0]):
+            jax.eval_shape(jax.grad(jax.jit(call)), x)
+    names = [launch.name for launch in launches]
+    assert names.count("input_gradient") == 2 and "weight_gradient" not in names
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+def test_shared_experts_that_run_alone_take_their_tactic_from_a_table(backend):
+    layer, x, _ = make_block(40, slices=1.5)
+
+    def kernels():
+        return str(jax.make_jaxpr(lambda: layer(x, backend=backend))())
+
+    with jmoe.target("H100"):
+        _, shared = jmoe.explain(lambda: layer(x, backend=backend))
+        other = BACKENDS[backend].candidates(shared.problem)[1]
+        untuned = kernels()
+        entry = {"key": key_of(shared.problem, backend), "tactic": dataclasses.asdict(other)}
+        with jmoe.use_tactics(jmoe.Table([entry])):
+            assert jmoe.explain(lambda: layer(x, backend=backend))[1].tactic == other
+            assert kernels() != untuned
+        assert kernels() == untuned
+
+
+def test_the_one_call_under_vmap_and_in_a_scan_over_stacked_layers():
+    layer, x = BLOCK
+    stacked = jax.tree.map(lambda w: np.stack([w, w[::-1]]), layer)
+    expected = block_oracle(jax.tree.map(lambda w: w[1], stacked), block_oracle(layer, x))
+    assert_close(jax.lax.scan(lambda x, one: (one(x), None), x, stacked)[0], expected, 2e-5)
+    assert_close(jax.vmap(layer)(x), block_oracle(layer, x), 1e-5)
+    assert_close(jax.vmap(lambda one: one(x))(stacked)[0], block_oracle(layer, x), 1e-5)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_the_one_call_splits_the_tokens_and_gathers_a_sharded_router(kind):
+    (layer, x), mesh = BLOCK, mesh_of(kind, data=2)
+    split = functools.partial(jax.NamedSharding, mesh)
+    with jax.default_device(jax.devices("cpu")[0]), jax.set_mesh(mesh):
+        weight = jax.device_put(layer.router_weight, split(jax.P(None, "data")))
+        placed = dataclasses.replace(layer, router_weight=weight)
+        tokens = jax.device_put(x, split(jax.P("data")))
+        call = compiled(jmoe.Layer.__call__, placed, tokens)
+        y, eager = call(placed, tokens), placed(tokens)
+    assert [name for name, _ in collectives(call)] == ["all-gather"]
+    assert y.sharding.is_equivalent_to(tokens.sharding, 2)
+    assert_close((y, eager), (block_oracle(layer, x),) * 2, 1e-5)
+
+
+def test_the_one_call_takes_adapters_and_an_expert_map_and_names_the_shared_experts():
+    layer, x = BLOCK
+    case = with_adapters(
+        CASE._replace(x=x, experts=layer.experts), np.int64([0, 1, -1, 2**32, 2, 0])
+    )
+    options = {"lora": case.lora, "expert_map": np.int32([2, -1, 0])}
+    y = layer(x, adapter_ids=case.adapter_ids, **options)
+    assert_close(
+        y, block_oracle(layer, x, options | {"adapter_ids": case.adapter_ids.clip(max=9)}), 1e-5
+    )
+    with pytest.raises(ValueError, match="In the shared experts: w1 has shape"):
+        dataclasses.replace(layer, shared=CASE.experts)(x)
 
 
 def every_part():

@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 import jmoe
 from jmoe.cli.recording import relative_error
 from tests.layers import Case, assert_close, assert_same_bits, train
+from tests.pallas.offline import lower_for_h100
+from tests.pallas.test_compile import operations
 from tests.parallel.meshes import mesh_of
 
 X = np.random.default_rng(0).standard_normal((2, 9, 24), np.float32)
@@ -54,6 +56,41 @@ def test_output_and_gradients_equal_the_oracles(options, activation):
     actual, expected = run(jmoe.nnx.MoE.__call__), run(lambda *args: oracle(*args, activation))
     assert len(actual) == 10  # Nine parameters, none of them the selection bias, and the output.
     assert max(map(relative_error, actual, expected)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "options", [{"interleaved": True}, {"gated": False, "activation": "relu2"}]
+)
+def test_one_call_gives_what_the_steps_do(options):
+    layer = make(shared_experts=2, use_bias=True, **options)
+    assert_close(nnx.jit(type(layer).__call__)(layer, X), layer(X, routing=layer.route(X)[1]), 1e-5)
+
+
+def test_without_a_gradient_it_is_kernels_alone_and_the_shared_experts_join():
+    layer = jmoe.nnx.MoE(
+        64, 128, 4, jmoe.Router(2), shared_experts=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)
+    )
+    structure, state = nnx.split(layer)
+    found = operations(
+        lower_for_h100(
+            lambda s, x: nnx.merge(structure, s)(x), state, jnp.ones((5, 64), "bfloat16")
+        )
+    )
+    assert [name for name, _ in found] == [
+        f"jmoe_{n}" for n in ("logits", "route_and_plan", "up", "down", "combine")
+    ]
+
+
+def test_a_subclass_or_a_wrapped_part_is_not_passed_over():
+    class Reversed(jmoe.nnx.MoE):
+        def route(self, x, *, mask=None):
+            logits, routing = super().route(x, mask=mask)
+            return logits, routing._replace(ids=4 - routing.ids)
+
+    wrapped = make(shared_experts=1)
+    wrapped.shared_down = nnx.Sequential(wrapped.shared_down, jnp.negative)
+    for layer in wrapped, Reversed(24, 40, 5, BIASED, rngs=nnx.Rngs(0)):
+        assert_same_bits(layer(X), layer(X, routing=layer.route(X)[1]))
 
 
 def test_every_weight_starts_with_unit_gain():

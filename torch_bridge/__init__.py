@@ -16,6 +16,7 @@ from torch_bridge.hf.model import patch
 from torch_bridge.hf.transformers import register_transformers
 from torch_bridge.ops import flops  # noqa: F401 (It registers itself with torch.)
 from torch_bridge.ops.matmul import grouped_mm
+from torch_bridge.vllm.block import moe_block
 from torch_bridge.vllm.experts import batched_experts, fused_experts, fused_moe
 from torch_bridge.vllm.routing import (
     fused_topk,
@@ -38,6 +39,7 @@ __all__ = [
     "grouped_mm",
     "grouped_topk",
     "moe_align_block_size",
+    "moe_block",
     "patch",
     "register_transformers",
     "to_jax",

@@ -101,6 +101,18 @@ def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
     return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-300))
 
 
+@jax.jit
+def oracle(layer: Layer, x: Array, token_ids: Array | None = None) -> Array:
+    """The layer's output in float32."""
+    steps = Steps(layer)
+    routing = steps.routing(steps.logits(x), token_ids, reference.route)
+
+    def routed(rows: Array) -> Array:
+        return reference.fused_experts(rows, routing, layer.experts)
+
+    return steps.output(x, routed, reference.fused_experts)
+
+
 def compare(
     layer: Layer, recording: Recording, backend: str | None, expert_map: Array | None = None
 ) -> Comparison:

@@ -19,7 +19,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmoe import reference
 from jmoe.backends import BACKENDS
 from jmoe.checkpoint import Layer, load_layer, read_config
 from jmoe.checkpoint.files import Checkpoint
@@ -35,7 +34,6 @@ from jmoe.cli.common import (
 )
 from jmoe.cli.recording import Recording, relative_error
 from jmoe.experts import Experts, in_out, scheme_of, w1_arrays
-from jmoe.layer import Steps
 from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import Router
 from jmoe.tuning.api import explain
@@ -88,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
     passed = _run_layer(layer, x, ids, args.backend)
     if args.format:
-        loss = relative_error(_oracle(layer, x, ids), _oracle(loaded, x, ids))
+        loss = relative_error(recording.oracle(layer, x, ids), recording.oracle(loaded, x, ids))
         print_fields({"rounding": f"{loss:.1e} from the weights' rounding to {args.format}"})
     if recorded is not None:
         passed &= _compare(loaded, recorded, args.backend)
@@ -162,17 +160,6 @@ def _token_ids(args: argparse.Namespace, text: str) -> tuple[list[int], str]:
     return token_ids[: args.tokens], f"tokens of {args.text or 'the Gettysburg Address'}"
 
 
-@jax.jit
-def _oracle(layer: Layer, x: Array, token_ids: Array | None) -> Array:
-    steps = Steps(layer)
-    routing = steps.routing(steps.logits(x), token_ids, reference.route)
-
-    def routed(rows: Array) -> Array:
-        return reference.fused_experts(rows, routing, layer.experts)
-
-    return steps.output(x, routed, reference.fused_experts)
-
-
 def _run_layer(layer: Layer, x: Array, token_ids: Array | None, backend: str | None) -> bool:
     call = jax.jit(lambda layer, x: layer(x, token_ids=token_ids, backend=backend))
     choice = explain(call, layer, x)[0]
@@ -186,7 +173,7 @@ def _run_layer(layer: Layer, x: Array, token_ids: Array | None, backend: str | N
     )
     fp8 = any(format.startswith("fp8") for format in _formats(layer))
     bound = FP8_TOLERANCE if fp8 else TOLERANCES[x.dtype.name]
-    error = relative_error(call(layer, x), _oracle(layer, x, token_ids))
+    error = relative_error(call(layer, x), recording.oracle(layer, x, token_ids))
     return _verdict("error", error, bound, "the float32 oracle")
 
 

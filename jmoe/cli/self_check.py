@@ -13,8 +13,9 @@ from jax import Array
 from jmoe import api, reference
 from jmoe.backends import BACKENDS
 from jmoe.cli.common import FP8_TOLERANCE, TOLERANCES
-from jmoe.cli.recording import relative_error
+from jmoe.cli.recording import oracle, relative_error
 from jmoe.experts import Experts
+from jmoe.layer import Layer
 from jmoe.lora import LoRA
 from jmoe.operands import AlignOperands
 from jmoe.quant.weight import QuantizedWeight, dequantize, quantize
@@ -140,6 +141,28 @@ def _adapted(check: Check) -> Check:
     return check._replace(inputs=check.inputs | {"lora": LoRA(*factors), "adapter_ids": ids})
 
 
+def _block(tokens: int, format: str | None = None, joins: bool = True) -> Check:
+    """A `Layer` with a gated shared expert, which `joins` the routed ones if it is stored alike."""
+
+    def call(inputs: Inputs, backend: str | None) -> Array:
+        layer, x = inputs["layer"], inputs["x"]
+        return layer(x, backend=backend) if backend else oracle(layer, x)
+
+    experts = _layer(tokens, 256, 256, layout="out_in").inputs["experts"]
+    shared = jax.tree.map(lambda w: w[:1], _layer(1, 256, 512, layout="out_in").inputs["experts"])
+    if format:
+        experts, shared = experts.quantize(format), shared.quantize(format) if joins else shared
+    rows = _normal(7, 4, 256, scale=0.1)
+    layer = Layer(
+        router_weight=rows[1:],
+        router=Router(2),
+        experts=experts,
+        shared=shared,
+        shared_gate=rows[:1],
+    )
+    return Check(call, {"layer": layer, "x": _normal(9, tokens, 256)}, TOLERANCES["bfloat16"])
+
+
 def _matmul(masked: bool) -> Check:
     def call(inputs: Inputs, backend: str | None) -> Array:
         lhs, rhs, sizes = inputs["lhs"], inputs["rhs"], jnp.int32([40, 40])
@@ -203,6 +226,9 @@ CHECKS: dict[str, Callable[[], Check]] = {
     "masters": lambda: _with_masters(_layer(70, trained=_ALL), "bfloat16"),
     "quantised-masters": lambda: _with_masters(_layer(70, layout="out_in", trained=_ALL), "int8"),
     "fp8-training": lambda: _with_masters(_layer(1100, 2048, 1024, trained=_ALL), "fp8_block"),
+    "block": lambda: _block(9),
+    "one-token-block": lambda: _block(1, "mxfp4"),
+    "unlike-block": lambda: _block(2000, "int8", joins=False),
     "grouped": lambda: _matmul(masked=False),
     "masked": lambda: _matmul(masked=True),
     "fp8-rows": _fp8_rows,

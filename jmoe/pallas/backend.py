@@ -15,14 +15,16 @@ from jmoe.operands import (
     BatchedOperands,
     Gradients,
     LayerOperands,
+    LogitsOperands,
     Operands,
     RouteOperands,
     Saved,
 )
-from jmoe.pallas import backward, forward, generation
+from jmoe.pallas import backward, block, forward, generation
 from jmoe.pallas.gemm.gradient_epilogue import with_gradient
 from jmoe.pallas.gemm.shape import shapes
 from jmoe.pallas.gemm.tactic import tactic_type
+from jmoe.pallas.gemv.logits import Matrix, logits
 from jmoe.pallas.generation import Generation, Setup
 from jmoe.pallas.lora import tactic as adapted
 from jmoe.pallas.masters.round_weights import round_weight
@@ -45,7 +47,8 @@ GENERATIONS: dict[str, tuple[Generation, ...]] = {
     **dict.fromkeys(("8.0", "8.6", "8.9", "10.0", "12.0", "12.1"), (sm80,)),
 }
 
-# An expert with no more rows waits for its weights, so w4a8's faster products would gain nothing.
+# An expert with no more rows waits for its weights, and not for the tensor cores. w4a8's faster
+# products gain only past that, and joining shared experts to the routed ones only up to it.
 _FEW_ROWS = 32
 
 
@@ -101,6 +104,9 @@ class PallasBackend:
         cores = 2 if self.interpret else card.cores
         return Target(self.interpret, cores, card.sm >= 90, card)
 
+    def logits(self, operands: LogitsOperands) -> Array:
+        return self._logits(operands, [], self.target(device.current()))[0]
+
     def route(self, operands: RouteOperands) -> Routing:
         return route.route(operands, self.target(device.current()))
 
@@ -116,13 +122,9 @@ class PallasBackend:
     def forward(
         self, operands: Operands, problem: Problem, tactic: Any, keep: bool = False
     ) -> tuple[Array, Saved | None]:
-        setup = self._setup(problem, tactic)
-        operands = operands if problem.may_exceed(_FEW_ROWS) else with_activations(operands, None)
-        if isinstance(operands, LayerOperands):
-            return forward.layer(operands, setup, keep)
-        if isinstance(operands, BatchedOperands):
-            return forward.batched(operands, setup), None
-        return forward.matmul(operands, setup), None
+        if isinstance(operands, LayerOperands) and operands.block:
+            return self._block(operands, problem, tactic), None
+        return _forward(operands, self._setup(problem, tactic), keep)
 
     def backward(
         self,
@@ -140,8 +142,54 @@ class PallasBackend:
             return backward.layer(operands, saved, cotangent, setup, wanted)
         return backward.matmul(operands, cotangent, setup, wanted)
 
+    def _block(self, operands: LayerOperands, problem: Problem, tactic: Any) -> Array:
+        """A whole block. block.py explains the cases."""
+        tactic, shared_tactic = tactic if operands.has_shared else (tactic, None)
+        setup, parts, addend = self._setup(problem, tactic), operands.block, None
+        gate = []
+        if parts and parts.shared:
+            gate = [Matrix(parts.shared_gate, None, parts.shared_router.top_k)]
+        own, *gates = self._logits(operands.router_operands(), gate, setup.target.internal())
+        if gates and (joined := block.joined(operands, problem, tactic, own, *gates)):
+            both, whole = joined
+            if not whole.may_exceed(_FEW_ROWS) and not self.unsupported(whole, tactic):
+                return _forward(both, self._setup(whole, tactic))[0]
+        if gates:
+            addend = self._part(
+                operands.shared_part(*gates), setup.target.internal(), shared_tactic
+            )
+        return _forward(operands.routed_part(own), setup, addend=addend)[0]
+
+    def _logits(
+        self, operands: LogitsOperands, others: list[Matrix], target: Target
+    ) -> list[Array]:
+        """The router's logits, and then the tokens' product with each of the `others`."""
+        x, live = operands.x, operands.live_tokens
+        if matmul := block.as_matmul(operands):
+            return [self._part(matmul, target), *(others and logits(x, others, live, target))]
+        own = Matrix(operands.weight, operands.bias, operands.outputs, operands.layout)
+        return logits(x, [own, *others], live, target)
+
+    def _part(self, operands: Operands, target: Target, tactic: Any = None) -> Array:
+        """A part of a block. Without a tactic it takes the heuristic's."""
+        problem = operands.problem()
+        setup = self._setup(problem, tactic or self.candidates(problem)[0])
+        return _forward(operands, setup._replace(target=target))[0]
+
     def _setup(self, problem: Problem, tactic: Any) -> Setup:
         return Setup(_as_run(problem), tactic, _generation(problem), self.target(problem.device))
+
+
+def _forward(
+    operands: Operands, setup: Setup, keep: bool = False, addend: Array | None = None
+) -> tuple[Array, Saved | None]:
+    if not setup.problem.may_exceed(_FEW_ROWS):
+        operands = with_activations(operands, None)
+    if isinstance(operands, LayerOperands):
+        return forward.layer(operands, setup, keep, addend)
+    if isinstance(operands, BatchedOperands):
+        return forward.batched(operands, setup), None
+    return forward.matmul(operands, setup), None
 
 
 def _card(found: Device) -> Device:

@@ -32,10 +32,13 @@ from jmoe.problem import Problem
 from jmoe.routing import Routing
 
 
-def layer(operands: LayerOperands, setup: Setup, keep: bool) -> tuple[Array, Saved | None]:
-    """Runs a layer. With `keep`, it also returns what the backward pass needs.
+def layer(
+    operands: LayerOperands, setup: Setup, keep: bool, addend: Array | None
+) -> tuple[Array, Saved | None]:
+    """Runs a layer, and adds any `addend` [T, D] to its result.
 
-    The plan and the pre-activation then leave jmoe, so their kernels may not release early.
+    With `keep`, it also returns what the backward pass needs. The plan and the pre-activation then
+    leave jmoe, so their kernels may not release early.
     """
     setup = _without_gemv(setup) if keep else setup
     problem, early_stages = setup.problem, setup if keep else setup.internal()
@@ -52,10 +55,10 @@ def layer(operands: LayerOperands, setup: Setup, keep: bool) -> tuple[Array, Sav
     else:
         h = project(x, up, _activate(setup, keep), early_stages, holds=holds)
     if is_gemv(down.tile):
-        return gemv.down(_lone(h.rows, down), down.tile, setup.target), None
+        return gemv.down(_lone(h.rows, down)._replace(addend=addend), down.tile, setup.target), None
     store = Store(problem.wide_dtype)
     y = project(h.rows, down, store, setup.internal(), held=True, holds=terms.reads_early)
-    out = combine(y, terms, problem, setup.target)
+    out = combine(y, terms, problem, setup.target, addend)
 
     if not keep:
         return out, None
@@ -131,14 +134,14 @@ def _projections(
 ) -> tuple[Projection, Projection]:
     """The up and the down projection, given which of the input rows of each are in use."""
     problem, tactic = setup.problem, setup.tactic
-    shared: Any = {"layout": experts.layout, "groups": groups, "mean_rows": problem.rows_per_expert}
+    common: Any = {"layout": experts.layout, "groups": groups, "mean_rows": problem.rows_per_expert}
     w1, offsets = w1_arrays(experts), Gating.of(problem).offsets
     return (
         Projection(
-            "up", w1, tile=tactic.up, offsets=offsets, bias=experts.bias1, live=tokens, **shared
+            "up", w1, tile=tactic.up, offsets=offsets, bias=experts.bias1, live=tokens, **common
         ),
         Projection(
-            "down", [experts.w2], tile=tactic.down, bias=experts.bias2, live=hidden, **shared
+            "down", [experts.w2], tile=tactic.down, bias=experts.bias2, live=hidden, **common
         ),
     )
 
@@ -150,10 +153,13 @@ def _layer_projections(
     adapters: Adapters,
     setup: Setup,
 ) -> tuple[Projection, Projection]:
-    """`_projections` with what only a routed layer has: adapters, and a weight on the input."""
+    """`_projections` with what only a routed layer has, such as adapters and shared experts."""
     tokens = LiveRows(setup.problem.tokens, operands.live_tokens)
     hidden = dataclasses.replace(tokens, row_of_pair=plan.row_of_pair)
     up, down = _projections(operands.working, plan.groups, tokens, hidden, setup)
+    if shared := operands.block and operands.block.shared:
+        up = dataclasses.replace(up, shared=w1_arrays(shared))
+        down = dataclasses.replace(down, shared=[shared.w2])
     on_input = None
     if routing is not None and setup.problem.weight_on_input:
         on_input = RowWeights(routing.weights, plan.pair_of_row)

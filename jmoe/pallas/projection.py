@@ -32,6 +32,7 @@ class Projection:
         name: The name of the GEMM's kernel.
         arrays: The weight as the caller gave it, or the two of a (gate, up) pair.
         offsets: The first output of each part that the epilogue takes together.
+        shared: Like `arrays`, for the shared experts that the last groups are slices of.
         live: Which input rows are in use. Only a change to or from fp8 needs to know.
         transposed: Whether to multiply by the transposed weights, and so in 16 bits.
         mean_rows: The expected size of a group, for cache hints.
@@ -44,6 +45,7 @@ class Projection:
     tile: Tile
     _: dataclasses.KW_ONLY
     offsets: tuple[int, ...] = (0,)
+    shared: Sequence[Weight] = ()
     bias: Array | None = None
     row_weights: RowWeights | None = None
     adapter: Adapter | None = None
@@ -56,7 +58,7 @@ class Projection:
         """The weights, cached so that a kernel that holds them holds what the GEMM reads."""
         if self.transposed:
             return Weights.transposed(self.arrays, self.layout)
-        return Weights.of(self.arrays, self.layout, self.offsets)
+        return Weights.of(self.arrays, self.layout, self.offsets, self.shared)
 
     def row_format(self, generation: Generation) -> Scheme | None:
         """The format to which the rows are rounded, or None if they stay in 16 bits."""

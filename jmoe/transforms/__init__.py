@@ -20,10 +20,11 @@ import jax
 import numpy as np
 
 from jmoe.transforms import batching, empty, gradient, sharding
+from jmoe.transforms.inference import unless_differentiated
 from jmoe.transforms.passes import Options
 from jmoe.transforms.trees import AnyOperands
 
-__all__ = ["Options", "call", "saturated"]
+__all__ = ["Options", "call", "saturated", "unless_differentiated"]
 
 
 def call(options: Options, operands: AnyOperands) -> Any:

@@ -166,10 +166,8 @@ def _run(chosen: Pass, whole: Callable, shard: Callable, **inputs: Any) -> dict[
         return sharding.vary_like(inputs, sharding.deferred(whole, shard, inputs))
 
     one_pass.defjvp(_refuse_second_derivative)
-    with (
-        scope.cleared(),
-        jax.named_scope(label(chosen.problem) if chosen.problem else "jmoe_route"),
-    ):
+    names = [label(part.problem) for part in (chosen, chosen.shared) if part and part.problem]
+    with scope.cleared(), jax.named_scope("/".join(names) or "jmoe_route"):
         return one_pass(inputs)
 
 

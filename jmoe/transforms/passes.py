@@ -42,7 +42,7 @@ class Options:
 
     @classmethod
     def capture(
-        cls, backend: str | None, tactic: Tactic | None = None, batch_invariant: bool = False
+        cls, backend: str | None = None, tactic: Tactic | None = None, batch_invariant: bool = False
     ) -> "Options":
         check_choice("backend", backend, (*BACKENDS, None))
         tactics = tactic if isinstance(tactic, tuple) else (tactic, None)
@@ -72,6 +72,7 @@ class Pass:
     problem: Problem | None = None
     tactic: Tactic | None = None
     untargeted: bool = False  # The pass took the XLA backend only because it was traced for a CPU.
+    shared: "Pass | None" = None  # For a block's shared experts.
 
 
 def choose(options: Options, operands: AnyOperands, *directions: Direction) -> list[Pass]:
@@ -83,12 +84,16 @@ def choose(options: Options, operands: AnyOperands, *directions: Direction) -> l
     with options.restored():
         problem = _problem(options, operands)
         problems = [_directed(problem, direction) for direction in directions]
-        able = [backends.select(options.backend, problem) for problem in problems]
+        shared = []
+        if isinstance(operands, LayerOperands) and operands.has_shared:
+            shared = [_problem(options, operands.shared_part())]
+        able = [backends.select(options.backend, problem) for problem in problems + shared]
         backend = able[0] if all(other is able[0] for other in able) else BACKENDS["xla"]
         tactics = [resolve(p, backend, getattr(options, p.direction)).tactic for p in problems]
+        beside = [Pass(backend.name, options.device, p, resolve(p, backend).tactic) for p in shared]
     problems = [dataclasses.replace(problem, max_rows=options.max_rows) for problem in problems]
     return [
-        Pass(backend.name, options.device, problem, tactic, untargeted)
+        Pass(backend.name, options.device, problem, tactic, untargeted, *beside)
         for problem, tactic in zip(problems, tactics, strict=True)
     ]
 
@@ -127,7 +132,8 @@ def forward(chosen: Pass, operands: AnyOperands, keep: bool) -> tuple[Any, Saved
             saved = Saved(None, result) if keep else None  # type: ignore[arg-type]
         else:
             assert chosen.problem is not None
-            result, saved = backend.forward(operands, chosen.problem, chosen.tactic, keep)
+            tactic = (chosen.tactic, chosen.shared.tactic) if chosen.shared else chosen.tactic
+            result, saved = backend.forward(operands, chosen.problem, tactic, keep)
     if chosen.untargeted:
         result = jax.tree.map(backends.warn_if_lowered_for_gpu, result)
     return unflatten_tokens(result, shape), saved

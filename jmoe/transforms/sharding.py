@@ -1,4 +1,4 @@
-"""A call on sharded operands is split by token or refused. It never gathers them.
+"""A call on sharded operands is split by token or refused. Only a `Block` is ever gathered.
 
 Left alone, XLA would all-gather a kernel's operands and do all the work on every device. JAX has
 three kinds of mesh axis. A manual one (`shard_map`) has split the call already. An explicit one
@@ -24,6 +24,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jmoe.operands import RouteOperands
 from jmoe.transforms.nesting import on_shards
 from jmoe.transforms.trees import (
+    BLOCK,
     PER_TOKEN,
     SAVED,
     AnyOperands,
@@ -203,7 +204,7 @@ def _token_spec(operands: Any, rank: int) -> PartitionSpec:
 
 
 def _check_split(name: str, shape: tuple[int, ...], sharding: Any, rank: int) -> None:
-    for axis, entry in enumerate(sharding.spec):
+    for axis, entry in enumerate(() if name == BLOCK else sharding.spec):
         shards = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(entry))
         if shards > 1 and (name not in PER_TOKEN or axis >= rank):
             raise ValueError(

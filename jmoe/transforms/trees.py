@@ -19,6 +19,8 @@ DIFFERENTIABLE = frozenset(
 )
 # What a backend keeps for its backward pass, in a form that only it knows.
 SAVED = "saved"
+# The arrays of a `Block`. They are small beside the routed experts, so they may be gathered.
+BLOCK = "block"
 # Names for `jax.checkpoint` policies. docs/training.md promises them.
 PRE_ACTIVATION = "jmoe_pre_activation"
 ROUTING = "jmoe_routing"
@@ -31,7 +33,7 @@ def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
     def visit(path: tuple, leaf: Any) -> Any:
         keys = [getattr(key, "name", getattr(key, "key", None)) for key in path]
         names = ["result", *filter(None, keys)]
-        return function(SAVED if SAVED in names else names[-1], leaf)
+        return function(next((name for name in names if name in (SAVED, BLOCK)), names[-1]), leaf)
 
     return jax.tree.map_with_path(visit, tree)
 

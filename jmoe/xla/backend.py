@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from jax import Array
 
@@ -13,6 +14,7 @@ from jmoe.operands import (
     BatchedOperands,
     Gradients,
     LayerOperands,
+    LogitsOperands,
     MaskedOperands,
     MatmulOperands,
     Operands,
@@ -22,7 +24,7 @@ from jmoe.operands import (
 from jmoe.problem import Problem
 from jmoe.quant.format import Parts
 from jmoe.routing import Routing
-from jmoe.xla import align, layer, masked, masters, matmul, route
+from jmoe.xla import align, block, layer, masked, masters, matmul, route
 from jmoe.xla.tiles import TileLoop, most_tiles
 
 _HEIGHTS = tuple(2**power for power in range(11))
@@ -63,6 +65,9 @@ class XlaBackend:
             return f"with batch_invariant a tile has {_INVARIANT_HEIGHT} rows, not {tactic.rows}"
         return None
 
+    def logits(self, operands: LogitsOperands) -> Array:
+        return block.logits(operands)
+
     def route(self, operands: RouteOperands) -> Routing:
         return route.forward(operands)
 
@@ -76,8 +81,10 @@ class XlaBackend:
         return masters.round_weight(master, rounding)
 
     def forward(
-        self, operands: Operands, problem: Problem, tactic: XlaTactic, keep: bool = False
+        self, operands: Operands, problem: Problem, tactic: Any, keep: bool = False
     ) -> tuple[Array, Saved | None]:
+        if isinstance(operands, LayerOperands) and operands.block:
+            return self._block(operands, problem, tactic), None
         loop = _loop(problem, tactic.rows)
         if isinstance(operands, MatmulOperands):
             return matmul.forward(operands, loop), None
@@ -86,6 +93,14 @@ class XlaBackend:
         if isinstance(operands, BatchedOperands):
             return layer.batched(operands, problem, self._loops(problem, loop)), None
         return layer.forward(operands, problem, self._loops(problem, loop), keep)
+
+    def _block(self, operands: LayerOperands, problem: Problem, tactic: Any) -> Array:
+        tactic, shared_tactic = tactic if operands.has_shared else (tactic, None)
+        return block.forward(
+            operands,
+            lambda routed: self.forward(routed, problem, tactic)[0],
+            lambda shared: self.forward(shared, shared.problem(), shared_tactic)[0],
+        )
 
     def backward(
         self,

@@ -45,6 +45,19 @@ def _layer(a: Arguments) -> Iterator[_Matmul]:
             yield _Matmul(2 * rows * math.prod(a[expand][-2:]), source | {shrink}, expand)
 
 
+def _logits(a: Arguments) -> Iterator[_Matmul]:
+    for name in "router_weight", "shared_gate":
+        if a[name]:
+            yield _Matmul(2 * a["x"][0] * math.prod(a[name]), frozenset({"x"}), name)
+
+
+def _block(a: Arguments) -> Iterator[_Matmul]:
+    yield from (*_logits(a), *_layer(a))
+    if a["shared_w1"]:
+        own = {name: a[f"shared_{name}"] for name in ("w1", "format1", "layout")}
+        yield from _layer(a | own | {"top_k": a["shared_w1"][0]})
+
+
 def _grouped_matmul(a: Arguments) -> Iterator[_Matmul]:
     yield _Matmul(2 * a["lhs"][0] * math.prod(a["rhs"][1:]), frozenset({"lhs"}), "rhs")
 
@@ -72,7 +85,8 @@ def _register(op: Op, matmuls: Callable[[Arguments], Iterator[_Matmul]]) -> None
 
 for _op in OPS.values():
     if "w1" in _op.tensors:
-        _register(_op, _layer)
+        _register(_op, _block if "router_weight" in _op.tensors else _layer)
+_register(OPS["router_logits"], _logits)
 _register(OPS["grouped_matmul"], _grouped_matmul)
 _register(OPS["grouped_matmul_float32"], _grouped_matmul)
 _register(OPS["grouped_outer"], _grouped_outer)

@@ -94,7 +94,7 @@ class LayerCall(NamedTuple):
         routed_simply = self.mask is None and self.selection_bias is None and router == _SOFTMAX
         if self.out is not None or self.x_scales is not None or not routed_simply:
             x, tensors, options = self._layer_arguments()
-            out, extras = self._out(x), (self._row_scales(), self.selection_bias, self.mask)
+            out, extras = self.result_for(x), (self._row_scales(), self.selection_bias, self.mask)
             schemas.layer_out(out, x, *tensors, *extras, *router, *options)
             return out
         w1, w2 = self.w1, self.w2
@@ -139,8 +139,8 @@ class LayerCall(NamedTuple):
         for name in "weights", "ids", "logits", "mask", "expert_map", "lora", "adapter_ids":
             if getattr(self, name) is not None:
                 raise ValueError(f"Batched rows take no {name}: each is at its expert already.")
-        x, values, scales, options = self._prepared()
-        out, biases = self._out(x), (self.bias1, self.bias2)
+        x, values, scales, options = self.prepared()
+        out, biases = self.result_for(x), (self.bias1, self.bias2)
         schemas.batched_out(
             out, x, *values, self.counts, self._row_scales(), *biases, *scales, *options
         )
@@ -149,14 +149,14 @@ class LayerCall(NamedTuple):
     def _layer_arguments(self) -> tuple[Tensor, tuple[Any, ...], tuple[Any, ...]]:
         """Returns the `layer` op's tokens, its other tensors, and its options."""
         check_optional_tensors(adapter_ids=self.adapter_ids)
-        x, values, scales, options = self._prepared()
+        x, values, scales, options = self.prepared()
         tensors = (
             *(*values, self.weights, self.ids, self.logits, self.bias1, self.bias2),
             *(self.expert_map, *scales, *_flattened(self.lora), self.adapter_ids),
         )
         return x, tensors, (self.top_k, self.renormalize, *options)
 
-    def _prepared(self) -> tuple[Tensor, Sequence[Tensor], tuple[Any, ...], tuple[Any, ...]]:
+    def prepared(self) -> tuple[Tensor, Sequence[Tensor], tuple[Any, ...], tuple[Any, ...]]:
         """Returns the tokens, both weights' values, their scales, and the options from there on."""
         w1, w2, layout = _as_weight(self.w1), _as_weight(self.w2), self.layout
         if w1.format is None and w2.format is None:
@@ -173,7 +173,8 @@ class LayerCall(NamedTuple):
         """Returns the arguments with which every op of the layer ends."""
         return layout, *self.activation, self.weight_on_input, self.batch_invariant, self.backend
 
-    def _out(self, x: Tensor) -> Tensor:
+    def result_for(self, x: Tensor) -> Tensor:
+        """Returns `out`, or else new memory for the result."""
         if self.out is None:
             return x.new_empty(x.shape, dtype=x.dtype if self.x_scales is None else torch.bfloat16)
         check_tensors(out=self.out)

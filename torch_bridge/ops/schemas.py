@@ -197,6 +197,77 @@ def layer_out(
     """
 
 
+@operation(per_token={"out": 2, "x": 2, "mask": 1})
+def block_out(
+    out: Tensor,
+    x: Tensor,
+    router_weight: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    router_bias: Tensor | None = None,
+    selection_bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    scales1: Tensor | None = None,
+    zeros1: Tensor | None = None,
+    global_scale1: Tensor | None = None,
+    input_scale1: Tensor | None = None,
+    scales2: Tensor | None = None,
+    zeros2: Tensor | None = None,
+    global_scale2: Tensor | None = None,
+    input_scale2: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+    shared_w1: Tensor | None = None,
+    shared_w2: Tensor | None = None,
+    shared_bias1: Tensor | None = None,
+    shared_bias2: Tensor | None = None,
+    shared_scales1: Tensor | None = None,
+    shared_zeros1: Tensor | None = None,
+    shared_global_scale1: Tensor | None = None,
+    shared_input_scale1: Tensor | None = None,
+    shared_scales2: Tensor | None = None,
+    shared_zeros2: Tensor | None = None,
+    shared_global_scale2: Tensor | None = None,
+    shared_input_scale2: Tensor | None = None,
+    score: str = "softmax",
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+    top_k: int = 0,
+    renormalize: bool = True,
+    shared_format1: str | None = None,
+    shared_format2: str | None = None,
+    shared_halves: bool | None = None,
+    shared_layout: str = "out_in",
+    format1: str | None = None,
+    format2: str | None = None,
+    halves: bool | None = None,
+    layout: str = "out_in",
+    gate: str | None = "first",
+    activation: str = "silu",
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    limit: float | None = None,
+    weight_on_input: bool = False,
+    backend: str | None = None,
+) -> None:
+    """`jmoe.Layer` for serving. The shared experts have the routed ones' gate and activation."""
+
+
+@operation(per_token={"x": 2})
+def router_logits(
+    x: Tensor,
+    router_weight: Tensor,
+    router_bias: Tensor | None = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """The float32 `x @ router_weight.T + router_bias`. Its gradient is in block.py."""
+    return x.new_empty(x.shape[0], router_weight.shape[0], dtype=torch.float32)
+
+
 @operation(per_token={})
 def batched_out(
     out: Tensor,

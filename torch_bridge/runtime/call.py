@@ -23,7 +23,7 @@ from torch_bridge.runtime.op import Op
 
 # Each weight has the dtype of the rows it multiplies, unless it is a master or this option gives it
 # a format.
-_WEIGHTS = {"w1": "format1", "w2": "format2", "rhs": None}
+_WEIGHTS = {"rhs": None} | {f"{p}w{i}": f"{p}format{i}" for p in ("", "shared_") for i in (1, 2)}
 
 _Metadata = tuple[Sequence[int], torch.dtype, torch.device] | None
 

@@ -16,13 +16,29 @@ from jmoe.experts import Experts, Weight
 from jmoe.gates import ClampedAfterSiLU, SoftCapped
 from jmoe.lora import LoRA
 from jmoe.masters import needs_copies
-from jmoe.operands import BatchedOperands, Gradients, LayerOperands, MatmulOperands, RouteOperands
+from jmoe.operands import (
+    BatchedOperands,
+    Block,
+    Gradients,
+    LayerOperands,
+    LogitsOperands,
+    MatmulOperands,
+    RouteOperands,
+)
 from jmoe.quant.fp8 import E4M3
 from jmoe.quant.weight import QuantizedWeight
 from jmoe.routing import FiniteRouter, Router, Routing
 from jmoe.transforms import passes
 from jmoe.transforms.passes import Direction, Options, Pass
 from torch_bridge.runtime import align
+
+_PARTS = "scales", "zeros", "global_scale", "input_scale"
+# The arguments that the shared experts have too, under names that start with "shared_".
+_OF_EXPERTS = (
+    "halves",
+    "layout",
+    *(f"{n}{i}" for n in ("w", "bias", "format", *_PARTS) for i in (1, 2)),
+)
 
 
 class Call(SimpleNamespace):
@@ -65,6 +81,11 @@ class _Alignment(Computation):
 
     def forward(self, call: Call, chosen: Pass, keep: bool) -> tuple[list[Array], Any]:
         return list(align.align_blocks(call, chosen.backend)), None
+
+
+class _Logits(_Alignment):
+    def forward(self, call: Call, chosen: Pass, keep: bool) -> tuple[list[Array], Any]:
+        return [backends.BACKENDS[chosen.backend].logits(self.operands(call))], None
 
 
 class _Outer(Computation):
@@ -131,6 +152,25 @@ def _layer(call: Call) -> LayerOperands:
     return operands._replace(live_tokens=call.live_tokens, copies=call.copies)
 
 
+def _block(call: Call) -> LayerOperands:
+    _result_dtype(call)
+    shared = None
+    if call.shared_w1 is not None:
+        own = {name: getattr(call, f"shared_{name}") for name in _OF_EXPERTS}
+        shared = _experts(call.with_(**own, weight_on_input=False))
+    block = Block(call.router_weight, call.router_bias, shared, call.shared_gate)
+    operands = arguments.block_operands(
+        call.x, block, _router(call, Router), call.mask, _experts(call), expert_map=call.expert_map
+    )
+    return operands._replace(live_tokens=call.live_tokens)
+
+
+def _logits(call: Call) -> LogitsOperands:
+    operands = arguments.logits_operands(call.x, call.router_weight, call.router_bias)
+    options = {"live_tokens": call.live_tokens, "batch_invariant": call.batch_invariant}
+    return dataclasses.replace(operands, **options)
+
+
 def _batched(call: Call) -> BatchedOperands:
     experts = _experts(call)
     return arguments.batched_operands(
@@ -177,8 +217,7 @@ def _lora(call: Call) -> LoRA | None:
 
 
 def _weight(call: Call, number: int, halves: bool | None) -> Weight:
-    names = "scales", "zeros", "global_scale", "input_scale"
-    parts = {name: getattr(call, f"{name}{number}") for name in names}
+    parts = {name: getattr(call, f"{name}{number}") for name in _PARTS}
     values, format = getattr(call, f"w{number}"), getattr(call, f"format{number}")
     if format is not None:
         format, activations = format.removesuffix("/w4a8"), "fp8" if "/w4a8" in format else None
@@ -219,6 +258,8 @@ COMPUTATIONS = {
     "layer": _Layer(_layer),
     "master_layer": _OnMasters(_layer),
     "layer_out": _Layer(_layer),
+    "block_out": Computation(_block),
+    "router_logits": _Logits(_logits),
     "batched_out": Computation(_batched),
     "grouped_matmul": Computation(_grouped_matmul, saves=False),
     "grouped_matmul_float32": Computation(functools.partial(_grouped_matmul, out_dtype="float32")),

@@ -32,7 +32,7 @@ class Launched:
         self._overruns = call.computation.overruns
         self._prepare: list[Callable[[Tensor], Tensor]] = [dense] * len(self.inputs)
         for index, (name, spec) in enumerate(call.inputs):
-            if name in _WEIGHTS and len(spec.shape) == 3:
+            if name.removeprefix("shared_") in _WEIGHTS and len(spec.shape) == 3:
                 self._prepare[index] = _dense_weight
         self.wait = self._program.wait
 

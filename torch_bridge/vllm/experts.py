@@ -69,8 +69,8 @@ def fused_experts(
     check_tensors(
         hidden_states=hidden_states, w1=w1, w2=w2, topk_weights=topk_weights, topk_ids=topk_ids
     )
-    _check_expert_count(global_num_experts, w1, expert_map)
-    first, second, bias1, bias2, function = _read_config(
+    check_expert_count(global_num_experts, w1, expert_map)
+    first, second, bias1, bias2, function = read_config(
         quant_config, w1, w2, activation, apply_router_weight_on_input
     )
     return LayerCall(
@@ -118,8 +118,8 @@ def fused_moe(
     """`fused_topk` on the logits `gating_output` [T, E], then `fused_experts`, in one op."""
     check_tensors(hidden_states=hidden_states, w1=w1, w2=w2, gating_output=gating_output)
     check_integers(topk=topk)
-    _check_expert_count(global_num_experts, w1, expert_map)
-    first, second, bias1, bias2, function = _read_config(
+    check_expert_count(global_num_experts, w1, expert_map)
+    first, second, bias1, bias2, function = read_config(
         quant_config, w1, w2, activation, apply_router_weight_on_input
     )
     return LayerCall(
@@ -164,7 +164,7 @@ def batched_experts(
     place of [T] in `x_scales`.
     """
     check_tensors(hidden_states=hidden_states, w1=w1, w2=w2, counts=counts)
-    first, second, bias1, bias2, function = _read_config(
+    first, second, bias1, bias2, function = read_config(
         quant_config, w1, w2, activation, weight_on_input=False
     )
     return LayerCall(
@@ -182,7 +182,7 @@ def batched_experts(
     ).run()
 
 
-def _read_config(
+def read_config(
     config: Any, w1: Tensor, w2: Tensor, activation: str | enum.Enum, weight_on_input: bool
 ) -> tuple[Tensor | Weight, Tensor | Weight, Tensor | None, Tensor | None, Activation]:
     """Returns both weights with any scales, both biases, and the activation."""
@@ -191,22 +191,32 @@ def _read_config(
         raise ValueError(f"activation must be one of {tuple(_ACTIVATIONS)}, got {activation!r}.")
     if config is None and name != "swigluoai_uninterleave":
         return w1, w2, None, None, _ACTIVATIONS[name]
-    if config is not None and not any(hasattr(config, field) for field in _FIELDS):
-        raise TypeError(
-            "quant_config must be vLLM's FusedMoEQuantConfig or have its attributes, got "
-            f"{type(config).__name__}."
-        )
-    biases = getattr(config, "w1_bias", None), getattr(config, "w2_bias", None)
-    check_optional_tensors(w1_bias=biases[0], w2_bias=biases[1])
-    if weight_on_input and biases[0] is not None:
+    first, second, bias1, bias2 = read_weights(config, w1, w2, _ACTIVATIONS[name].gate)
+    if weight_on_input and bias1 is not None:
         raise ValueError(
             "apply_router_weight_on_input with w1_bias is not supported: vLLM's function scales "
             "that bias and its layer does not. For the layer's meaning, call "
             "torch.ops.jmoe.fused_experts with weight_on_input=True."
         )
     function = activation_of(name, *(getattr(config, field, None) for field in _CONSTANTS))
-    first, second = quantization.read(config, w1, w2, function.gate)
-    return first, second, *biases, function
+    return first, second, bias1, bias2, function
+
+
+def read_weights(
+    config: Any, w1: Tensor, w2: Tensor, gate: str | None
+) -> tuple[Tensor | Weight, Tensor | Weight, Tensor | None, Tensor | None]:
+    """Returns both weights with any scales, and both biases."""
+    if config is None:
+        return w1, w2, None, None
+    if not any(hasattr(config, field) for field in _FIELDS):
+        raise TypeError(
+            "quant_config must be vLLM's FusedMoEQuantConfig or have its attributes, got "
+            f"{type(config).__name__}."
+        )
+    bias1, bias2 = getattr(config, "w1_bias", None), getattr(config, "w2_bias", None)
+    check_optional_tensors(w1_bias=bias1, w2_bias=bias2)
+    first, second = quantization.read(config, w1, w2, gate)
+    return first, second, bias1, bias2
 
 
 def activation_of(
@@ -226,7 +236,7 @@ def activation_of(
     )
 
 
-def _check_expert_count(count: int, w1: Tensor, expert_map: Tensor | None) -> None:
+def check_expert_count(count: int, w1: Tensor, expert_map: Tensor | None) -> None:
     if expert_map is not None:
         check_tensors(expert_map=expert_map)
     if count == -1:

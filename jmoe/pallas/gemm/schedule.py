@@ -51,17 +51,17 @@ class Groups:
     """Groups of consecutive rows. A negative size counts as 0, and none passes the live rows.
 
     Each group starts where the one before it ends. With a `stride`, the groups instead start that
-    many rows apart, and hold at most that many.
+    many rows apart, and hold at most that many. With no `extents`, one group has all the rows.
     """
 
-    extents: Array  # [G]: each group's size, or with `cumulative` the row at which it ends.
+    extents: Array | None  # [G]: each group's size, or with `cumulative` the row at which it ends.
     live_rows: Array | None = None
     cumulative: bool = static(default=False)
     stride: int = static(default=0)
 
     @property
     def count(self) -> int:
-        return self.extents.shape[0]
+        return 1 if self.extents is None else self.extents.shape[0]
 
     def table_type(self) -> Ref:
         return plgpu.SMEM((self.count + 1,), jnp.int32)
@@ -83,6 +83,8 @@ class Groups:
         limit = live_count(self.live_rows, rows)
 
         def extent(group: Array, where: Array) -> Array:
+            if self.extents is None:
+                return jnp.where(where, limit, 0)
             return jnp.clip(
                 intrinsics.load(self.extents, group, where=where), 0, self.stride or limit
             )

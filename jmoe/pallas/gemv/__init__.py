@@ -1,1 +1,1 @@
-"""The projections of a lone token, which are bound by latency and not by the tensor cores."""
+"""A lone token's projections and a router's, which are bound by latency and not by arithmetic."""

@@ -1,6 +1,7 @@
 """The GEMV's main loop: a block sums two lines' products with the token, over all its warps."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,15 @@ class Term(NamedTuple):
     expert: Array
     row: Array | int
     weight: Array | float
+    start: Array | int = 0  # The place of the first input in the matrix's stored rows.
+
+
+class Terms(NamedTuple):
+    """A `number` of terms whose matrices lie in one array. `term(i)` gives one of them."""
+
+    lines: list[Line]
+    number: int
+    term: Callable[[Array], Term]
 
 
 class _Stretch(NamedTuple):
@@ -62,8 +72,14 @@ class Block:
     sums_smem: Ref
     barrier: Ref | None
 
-    def sums(self, lines: list[Line], count: int, term: Callable[[Array], Term]) -> list[Array]:
-        """The sum of `count` terms, for the quad's row of each line. Every warp gets all of it."""
+    def sums(self, *runs: Terms) -> list[Array]:
+        """The sum of all the terms, for the quad's row of each line. Every warp gets all of it."""
+        totals = functools.reduce(self._add_terms, runs, [intrinsics.per_thread(0.0)] * 2)
+        return self._across_warps([warp_sum([total], QUAD) for total in totals])
+
+    def _add_terms(self, totals: list[Array], terms: Terms) -> list[Array]:
+        """Adds the thread's share of the terms to its `totals`."""
+        lines, count, term = terms
         length, warps = stretch_inputs(self.scheme), WARPS * self.tile.consumers
         stretches, batch = pl.cdiv(self.rows_gmem.shape[1], length), self.tile.depth // length
 
@@ -80,8 +96,7 @@ class Block:
 
         # The barrier prevents unrolling, which would take more registers.
         steps = lax.optimization_barrier(jnp.int32(pl.cdiv(count * stretches, warps * batch)))
-        totals = lax.fori_loop(0, steps, add_batch, [intrinsics.per_thread(0.0)] * len(lines))
-        return self._across_warps([warp_sum([total], QUAD) for total in totals])
+        return lax.fori_loop(0, steps, add_batch, totals)
 
     def _batch_sums(
         self, lines: list[Line], batch: int, stretch: Callable[[Any], _Stretch]
@@ -92,10 +107,16 @@ class Block:
         multiplied by all eight, and its own product lands in thread q // 2 of every quad.
         """
         quad, thread = quad_and_thread()
-        places = [(each.term.expert, *self._piece(each)) for each in map(stretch, range(batch))]
-        fetched = [[line.fetch(*place) for line in lines] for place in places]
+        places = [(each.term, *self._piece(each)) for each in map(stretch, range(batch))]
+        fetched = [
+            [line.fetch(term.expert, term.start + col, where) for line in lines]
+            for term, col, where in places
+        ]
         owned = [stretch(2 * thread + i) for i in (0, 1)]
-        scales = [[line.outer_scale(s.term.expert, s.col, s.live) for line in lines] for s in owned]
+        scales = [
+            [line.outer_scale(term.expert, term.start + col, live) for line in lines]
+            for term, col, live in owned
+        ]
         if self.early:
             intrinsics.follow_previous_kernel()
         vectors = self._load_inputs(stretch(quad))

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jmoe.pallas.gemm.epilogue import Gating
 from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.gemm.weights import Weights
-from jmoe.pallas.gemv.block import Block, Term, quad_and_thread, scratch_types
+from jmoe.pallas.gemv.block import Block, Term, Terms, quad_and_thread, scratch_types
 from jmoe.pallas.gemv.lines import Line
 from jmoe.pallas.gemv.tiles import RESIDENT_WARPGROUPS
 from jmoe.pallas.routing.one_token import OneTokenPlan
@@ -34,6 +34,7 @@ class GemvInputs(NamedTuple):
     weights: Weights
     bias: Array | None
     plan: OneTokenPlan
+    addend: Array | None = None  # [1, D], which the down kernel adds to its result.
 
     def bias_at(self, expert: Array, part: int, output: Array, live: Array) -> Array | float:
         if self.bias is None:
@@ -57,9 +58,14 @@ def up(inputs: GemvInputs, gating: Gating, tile: Tile, target: Target, holds: An
             cols = col, col if gated else col + QUADS
             outputs = (2 * col, 2 * col + 1) if gating.gate == "interleaved" else cols
             places = [(-i, outputs[i], cols[i] < width) for i in (0, 1)]
-            lines = [Line.of(inputs.weights, *place) for place in places]
             biases = [inputs.bias_at(expert, *place) for place in places]
-            sums = [*map(jnp.add, block.sums(lines, 1, lambda _: Term(expert, 0, 1.0)), biases)]
+
+            def multiply(weights: Weights, matrix: Array) -> list[Array]:
+                lines = [Line.of(weights, *place) for place in places]
+                return block.sums(Terms(lines, 1, lambda _: Term(matrix, 0, 1.0)))
+
+            products = inputs.weights.for_group(intrinsics.uniform(expert), multiply)
+            sums = [*map(jnp.add, products, biases)]
             operands = [intrinsics.pack([s]) for s in sums] if gated else [intrinsics.pack(sums)]
             hidden = intrinsics.unpack(elementwise.apply(gating.activation.function, *operands))
             for value, col in zip(hidden, cols, strict=False):
@@ -75,6 +81,7 @@ def up(inputs: GemvInputs, gating: Gating, tile: Tile, target: Target, holds: An
 def down(inputs: GemvInputs, tile: Tile, target: Target) -> Array:
     """The layer's result. A block sums over all the choices, so nothing is left to combine."""
     width, choices = inputs.weights.width, inputs.plan.count
+    slices = inputs.plan.experts - inputs.weights.count  # They are the last choices.
 
     def prepare(inputs: GemvInputs, out_gmem: Ref) -> _Unit:
         experts, find_weights = inputs.plan.resolve()
@@ -84,18 +91,29 @@ def down(inputs: GemvInputs, tile: Tile, target: Target) -> Array:
             expert, weight = (intrinsics.shuffle(own, choice) for own in (experts, weights))
             return Term(expert, choice, jnp.where(expert >= 0, weight, 0))
 
+        def slice_term(number: Array) -> Term:
+            own = term(choices - slices + number)
+            matrix, _, start = inputs.weights.slice_of(own.expert)
+            return own._replace(expert=jnp.where(own.expert < 0, -1, matrix), start=start)
+
         def bias(line: Line) -> Array | float:
             terms = [] if inputs.bias is None else map(term, range(choices))
             return sum(t.weight * inputs.bias_at(t.expert, 0, line.row, line.live) for t in terms)
 
         def compute(block: Block, unit: Array) -> None:
             cols = [unit * tile.cols + first + quad_and_thread()[0] for first in (0, QUADS)]
-            lines = [Line.of(inputs.weights, 0, col, col < width) for col in cols]
+
+            def lines_of(weights: Weights) -> list[Line]:
+                return [Line.of(weights, 0, col, col < width) for col in cols]
+
+            runs = [Terms(lines := lines_of(inputs.weights), choices - slices, term)]
+            if inputs.weights.shared:
+                runs.append(Terms(lines_of(inputs.weights.shared), slices, slice_term))
             biases = [*map(bias, lines)]
-            for line, total, own in zip(
-                lines, block.sums(lines, choices, term), biases, strict=True
-            ):
+            for line, total, own in zip(lines, block.sums(*runs), biases, strict=True):
                 where = _stores() & live & line.live
+                if inputs.addend is not None:
+                    total += intrinsics.load(inputs.addend, 0, line.row, where=where)
                 intrinsics.store(out_gmem, 0, line.row, value=total + own, where=where)
 
         return compute

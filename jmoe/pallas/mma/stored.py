@@ -76,13 +76,16 @@ class StoredWeights(StagedWeights):
             return lambda blocks: blocks
 
         def load(number: Array, col: Array) -> Array:
-            scales = [
-                part.segments[0].tables.outer.load(
-                    run.work.group, part.offset + col, (number == i) & (col < self.width)
-                )
-                for i, part in enumerate(self.parts)
-            ]
-            return functools.reduce(operator.add, scales)
+            def load_from(weights: StoredWeights, matrix: Array) -> Array:
+                scales = [
+                    part.segments[0].tables.outer.load(
+                        matrix, part.offset + col, (number == i) & (col < self.width)
+                    )
+                    for i, part in enumerate(weights.parts)
+                ]
+                return functools.reduce(operator.add, scales)
+
+            return self.for_group(run.work.group, load_from)
 
         scales = ByOutput(run.tile, run.work, len(self.parts), load)
         return functools.partial(scales.combine, operator.mul)

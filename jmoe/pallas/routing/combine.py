@@ -42,8 +42,10 @@ class CombineInputs:
         return self.order, self.live_tokens
 
 
-def combine(rows: Array, terms: CombineInputs, problem: Problem, target: Target) -> Array:
-    """Sums each token's weighted rows, in float32 and in order of choice.
+def combine(
+    rows: Array, terms: CombineInputs, problem: Problem, target: Target, addend: Array | None = None
+) -> Array:
+    """Sums each token's weighted rows, in float32 and in order of choice, and then any `addend`.
 
     The weight of a dropped pair is never read.
     """
@@ -52,8 +54,8 @@ def combine(rows: Array, terms: CombineInputs, problem: Problem, target: Target)
     strips = pl.cdiv(width, WARP * PIECE)
     batch, run = min(top_k, _BATCH), math.gcd(ROW_THREADS, width // PIECE)
 
-    def body(inputs: tuple[Ref, CombineInputs], out_gmem: Ref, _: object) -> None:
-        (rows_gmem, terms), (warp, lane) = inputs, warp_and_lane()
+    def body(inputs: tuple[Ref, CombineInputs, Ref], out_gmem: Ref, _: object) -> None:
+        (rows_gmem, terms, addend_gmem), (warp, lane) = inputs, warp_and_lane()
         token, strip = divide(block_index() * WARPS + warp, strips)
         col = (strip * WARP + lane) * PIECE
         live, single = (token < live_count(terms.live_tokens, tokens)) & (col < width), None
@@ -85,12 +87,14 @@ def combine(rows: Array, terms: CombineInputs, problem: Problem, target: Target)
 
         total = add_batch(0, intrinsics.zeros(PIECE), first=True)
         total = lax.fori_loop(1, pl.cdiv(top_k, batch), add_batch, total)
+        if addend_gmem is not None:
+            total += intrinsics.load(addend_gmem, token, col, where=live, width=PIECE)
         intrinsics.store(out_gmem, token, col, value=total, where=live, run=run)
 
     out_type = jax.ShapeDtypeStruct((tokens, width), problem.dtype)
     return launch(
         body,
-        (rows, terms),
+        (rows, terms, addend),
         out_type,
         name="combine",
         target=target,

@@ -17,7 +17,7 @@ from jmoe.checks import static
 from jmoe.operands import LayerOperands, RouteOperands
 from jmoe.pallas.gemm.schedule import RowTiling, Schedule, Work
 from jmoe.pallas.routing.plan import held_here
-from jmoe.pallas.routing.route import TokenLogits, best_experts
+from jmoe.pallas.routing.route import TokenLogits, choices_of
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import WARP, Ref
 from jmoe.pallas.simt.launch import block_index, cluster_rank
@@ -71,8 +71,8 @@ class OneTokenPlan:
             load = functools.partial(intrinsics.load, where=live)
             return held(load(routing.ids, 0, lane), live), lambda: load(routing.weights, 0, lane)
         token = TokenLogits(routing._replace(live_tokens=self.live_tokens), -warp)
-        ids = best_experts(token)
-        return held(ids[0], live & token.routed), lambda: token.scaled_weights(ids)[0]
+        ids, find_weights = choices_of(token, routing.shared)
+        return held(ids[0], live & token.routed), lambda: find_weights()[0]
 
     def table_type(self) -> Ref:
         return plgpu.SMEM((self.count + 1,), jnp.int32)

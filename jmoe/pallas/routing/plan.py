@@ -126,7 +126,7 @@ def route_and_sort(
     max_rows: int | None,
 ) -> tuple[Routing, Plan]:
     """Routes the tokens and sorts their pairs. A small batch takes one kernel for both."""
-    tokens, top_k = len(operands.logits), operands.router.top_k
+    tokens, top_k = len(operands.logits), operands.choices
     if tokens > _MOST_ROUTED:
         routing = route(operands, target)
         return routing, sort_by_expert(

@@ -1,7 +1,7 @@
 """The routing kernel. A warp takes a token, and lane l holds experts l, l + 32, ..."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jmoe import scores
-from jmoe.operands import RouteOperands
+from jmoe.operands import RouteOperands, SharedChoices
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import WARP, WARPS, Ref
 from jmoe.pallas.simt.launch import Target, block_index, launch
@@ -35,7 +35,7 @@ def route(operands: RouteOperands, target: Target) -> Routing:
 
 
 def routing_type(operands: RouteOperands) -> Routing:
-    shape = len(operands.logits), operands.router.top_k
+    shape = len(operands.logits), operands.choices
     return Routing._make(jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.float32, jnp.int32))
 
 
@@ -43,16 +43,39 @@ def route_tokens(
     inputs: RouteOperands, outputs: Routing, first: Array, ids_smem: Ref | None = None
 ) -> None:
     """Routes the four tokens from `first`. `ids_smem` gets a copy of the ids."""
-    token, top_k = TokenLogits(inputs, first), inputs.router.top_k
-    ids = best_experts(token)
-    weights, ids = token.scaled_weights(ids), [jnp.where(token.routed, id_, -1) for id_ in ids]
+    token, top_k = TokenLogits(inputs, first), inputs.choices
+    ids, find_weights = choices_of(token, inputs.shared)
+    weights, ids = find_weights(), [jnp.where(token.routed, id_, -1) for id_ in ids]
     for rank, weight, id_ in zip(spread_indices(top_k), weights, ids, strict=True):
         results = (outputs.weights, weight), (outputs.ids, id_)
         for ref, value in results if ids_smem is None else (*results, (ids_smem, id_)):
             intrinsics.store(ref, token.index, rank, value=value, where=token.live & (rank < top_k))
 
 
-def best_experts(token: "TokenLogits") -> Spread:
+def choices_of(
+    token: "TokenLogits", shared: SharedChoices | None
+) -> tuple[Spread, Callable[[], Spread]]:
+    """The ids of all the token's choices, and a function that gives their weights.
+
+    With `shared` ones, the choices must fit one warp.
+    """
+    ids = _best_experts(token)
+    if shared is None:
+        return ids, lambda: token.scaled_weights(ids)
+    number = warp_and_lane()[1] - token.router.top_k
+
+    def weights() -> Spread:
+        where = token.routed & (number >= 0) & (number < shared.count)
+        logit = intrinsics.load(
+            shared.logits, token.index, divide(number, shared.slices)[0], where=where
+        )
+        gate = jnp.where(where, shared.scale * scores.score("sigmoid", logit), 0)
+        return [jnp.where(number < 0, token.scaled_weights(ids)[0], gate)]
+
+    return [jnp.where(number < 0, ids[0], token.count + number)], weights
+
+
+def _best_experts(token: "TokenLogits") -> Spread:
     """The ids of the token's top-k experts, which are in range even if it is not routed."""
     router, candidates = token.router, zip(token.experts, _keys(token), strict=True)
     keys = [jnp.where(token.holds(expert), key, _ABSENT) for expert, key in candidates]

@@ -105,7 +105,10 @@ class _Block:
             cols = weights.first_column(k, tile.depth), end
             # The stale bits in a dead row reach only that row's results, which are never stored.
             copier.gather(rows.array, sources, cols, box, zero_fill=False)
-            weights.copy(tile, work, k, scratch.weights_smem, copier.slot, copier)
+            stage = scratch.weights_smem, copier.slot, copier
+            weights.for_group(
+                work.group, lambda own, group: own.copy(tile, work._replace(group=group), k, *stage)
+            )
 
         return Loads(weights.steps(tile.depth), copy)
 

@@ -147,10 +147,15 @@ class _Block:
             ptx.arrive_when_gathered(ring.full, full)
 
     def _load_weights(self, work: Work, turn: Array, k: Array) -> None:
-        tile, ring, weights = self.tile, self.scratch.ring, self.weights
+        tile, ring = self.tile, self.scratch.ring
         slot, full = ring.acquire(turn * self.steps + k, turn)
-        copier = TmaCopier(tile, work, slot, ring.full, full, self.streamed)
-        weights.copy(tile, work, k, self.scratch.weights_smem, slot, copier)
+
+        def copy(weights: StagedWeights, matrix: Array) -> None:
+            own = work._replace(group=matrix)
+            copier = TmaCopier(tile, own, slot, ring.full, full, self.streamed)
+            weights.copy(tile, own, k, self.scratch.weights_smem, slot, copier)
+
+        self.weights.for_group(work.group, copy)
 
     def consume(self) -> None:
         """A consumer's program: its team's tiles, and then its share of the uncovered rows."""
