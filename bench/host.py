@@ -74,24 +74,31 @@ def spans(kernels: Iterable[tuple[float, float]]) -> list[float]:
     return [end - start for start, end in stretches]
 
 
-def from_jax(model: Model, cases: Sequence[Case]) -> Callable[[], object]:
+def in_turn(layer: Callable[[Any], jax.Array], calls: Sequence[Any]) -> list[jax.Array]:
+    """As on a stream, no call may start before the last has ended."""
+    results: list[jax.Array] = []
+    for operands in calls:
+        if results:
+            operands, results[-1] = jax.lax.optimization_barrier((operands, results[-1]))
+        results.append(layer(operands))
+    return results
+
+
+def waited_for(function: Callable[[Any], Any], operands: Any) -> Callable[[], Any]:
+    jitted = jax.jit(function)
+    return lambda: jax.block_until_ready(jitted(operands))
+
+
+def from_jax(model: Model, cases: Sequence[Case]) -> Callable[[], Any]:
     """The cases in turn in one jitted function."""
 
-    def layer(x: jax.Array, w1: jax.Array, w2: jax.Array, logits: jax.Array) -> jax.Array:
+    def layer(operands: Sequence[jax.Array]) -> jax.Array:
+        x, w1, w2, logits = operands
         experts = jmoe.Experts(w1, w2, layout="out_in")
         return jmoe.fused_moe(x, logits, experts, jmoe.Router(model.top_k))
 
-    def layers(operands: list[list[jax.Array]]) -> list[jax.Array]:
-        results: list[jax.Array] = []
-        for x, *rest in operands:
-            if results:  # As on a stream, no call may start before the last has ended.
-                (x, *rest), results[-1] = jax.lax.optimization_barrier(((x, *rest), results[-1]))
-            results.append(layer(x, *rest))
-        return results
-
     arrays = [[torch_bridge.to_jax(t) for t in (c.x, c.w1, c.w2, c.logits)] for c in cases]
-    jitted = jax.jit(layers)
-    return lambda: jax.block_until_ready(jitted(arrays))
+    return waited_for(functools.partial(in_turn, layer), arrays)
 
 
 def measure(model: Model, tokens: int, sides: Sequence[str]) -> dict[str, float]:

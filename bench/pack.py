@@ -21,6 +21,7 @@ from bench.trim import flashinfer, vllm
 
 REQUIREMENTS = {
     "vllm": ("vllm==0.35.0",),
+    "humming": ("humming-kernels==0.1.20",),
     "sonic": (
         "sonic-moe==0.1.2.post1",
         "quack-kernels==0.3.11",

@@ -33,7 +33,7 @@ class Side:
     name: str
     needs: tuple[Need, ...] = ()
     module: str | None = None  # Where it is defined, if not in a module of its own name.
-    options: Mapping[str, bool] = field(default_factory=dict)  # For `variants` and `search`.
+    options: Mapping[str, bool | str] = field(default_factory=dict)  # For `variants` and `search`.
     formats: tuple[str, ...] = ("bf16",)
     multiple: int = 1  # Of which D and F must be.
     partial_blocks: bool = False  # Whether D and F may end in part of a block of fp8.
@@ -94,6 +94,7 @@ JMOE = Side(
     adapters=True,
     tolerance=1e-2,
 )
+MASTERS = replace(JMOE, formats=("bf16",), adapters=False)
 FLASHINFER = Side(
     "flashinfer",
     (Need("flashinfer", ("flashinfer",)), VLLM),
@@ -113,6 +114,13 @@ SERVING = (
         adapters=True,
     ),
     Side("marlin", (VLLM,), formats=FOUR_BITS, multiple=128, repacks=True),
+    Side(
+        "humming",
+        (Need("humming", ("humming",)), VLLM_PACK),
+        formats=FOUR_BITS,
+        multiple=64,
+        repacks=True,
+    ),
     Side("deepgemm", (VLLM_PACK,), formats=("bf16", "fp8_block"), multiple=128, shares=True),
     Side("cutlass", (VLLM_PACK,), formats=FP8_BY_ROW, multiple=16, shares=True),
     Side("triton_kernels", (VLLM_PACK,), formats=("bf16", "mxfp4"), repacks=True),
@@ -137,6 +145,9 @@ OWN = (
         formats=("int4", "mxfp4"),
         tolerance=6e-2,
     ),
+    # The expected results are those of the masters, so the weights' rounding counts as error too.
+    replace(MASTERS, name="fp8_compute", options={"compute": "fp8_block"}, tolerance=1e-1),
+    replace(MASTERS, name="float32_masters", module="float32_masters", repacks=True),
     replace(JMOE, name="no_lora", options={"adapters": False}, ignores_adapters=True),
 )
 SIDES = {side.name: side for side in (*OWN, *SERVING, *TRAINING)}

@@ -1,5 +1,6 @@
-"""DeepGEMM's contiguous grouped GEMMs, between the Triton kernels that vLLM puts around them."""
+"""DeepGEMM's contiguous and masked grouped GEMMs, with the kernels that vLLM puts around them."""
 
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ import deep_gemm
 import torch
 from torch import Tensor
 
-from bench.formats import BLOCK
+from bench.formats import BLOCK, Quantized
 from bench.models import Model
 from bench.sides import Layer, vllm_ops
 from bench.workloads import Case
@@ -45,11 +46,37 @@ def layer(model: Model, height: int, by_ends: bool, case: Case) -> Tensor:
     return out
 
 
-def variants(model: Model, tokens: int) -> dict[str, Layer]:
-    """vLLM's own setting, then lower tiles for few rows, and the other layout for many."""
+def masked(
+    rows: tuple[Tensor, Tensor], w1: Quantized, w2: Quantized, counts: Tensor, mean_count: int
+) -> Tensor:
+    """The layer on the first `counts` of each expert's fp8 rows, which come with their scales."""
+    experts, padding, _ = rows[0].shape
+
+    def gemm(lhs: tuple[Tensor, Tensor], w: Quantized) -> Tensor:
+        out = w.values.new_empty(experts, padding, w.values.shape[1], dtype=torch.bfloat16)
+        hint = min(padding, math.ceil(mean_count / 16) * 16)
+        deep_gemm.m_grouped_fp8_gemm_nt_masked(
+            lhs, (w.values, w.scales), out, counts, hint, disable_ue8m0_cast=True
+        )
+        return out
+
+    pre, width = gemm(rows, w1), w2.values.shape[2]
+    hidden = w2.values.new_empty(experts, padding, width)
+    scales = w2.scales.new_zeros(experts, width // BLOCK, padding).mT
+    torch.ops._C.persistent_masked_m_silu_mul_quant(pre, counts, hidden, scales, False, None)
+    return gemm((hidden, scales), w2)
+
+
+def set_up() -> None:
+    vllm_ops.library()
     if TOOLKIT.is_dir():  # DeepGEMM compiles each kernel with nvcc at its first call.
         os.environ.setdefault("CUDA_HOME", str(TOOLKIT))
     deep_gemm.set_pdl(True)
+
+
+def variants(model: Model, tokens: int) -> dict[str, Layer]:
+    """vLLM's own setting, then lower tiles for few rows, and the other layout for many."""
+    set_up()
     found: dict[str, Layer] = {"128, by ends": partial(layer, model, 128, True)}
     if tokens <= 1024:
         found["64, by ends"] = partial(layer, model, 64, True)

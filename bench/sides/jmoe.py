@@ -37,10 +37,11 @@ def layer(
     adapters: bool = True,
     prepared: bool = True,
     w4a8: bool = False,
+    compute: str | None = None,
 ) -> Tensor:
     case = case if adapters else case.without_adapters
     options: dict[str, Any] = {n: getattr(case, n) for n in ("expert_map", "lora", "adapter_ids")}
-    options["batch_invariant"] = batch_invariant
+    options |= {"batch_invariant": batch_invariant, "compute": compute}
     if prepared and case.packed:
         w1, w2 = case.packed
         return LayerCall(case.x, w1, w2, logits=case.logits, top_k=model.top_k, **options).run()

@@ -1,4 +1,4 @@
-"""vLLM's launch sequence for Marlin, the CUDA kernel that it prefers for 4-bit weights."""
+"""vLLM's launch sequence for Marlin, a CUDA kernel for 4-bit weights."""
 
 import functools
 
@@ -43,20 +43,14 @@ def prepare(cases: list[Case]) -> list[Case]:
     return repacked(cases, lambda case: {"packed": [repack(w) for w in case.quantized or ()]})
 
 
-@functools.cache
-def _locks() -> Tensor:
-    blocks = 4 * torch.cuda.get_device_properties().multi_processor_count
-    return torch.zeros(blocks, dtype=torch.int32, device="cuda")
-
-
 def layer(model: Model, block: int, case: Case) -> Tensor:
-    weights, ids = vllm_ops.route(case.logits, model.top_k)
+    (weights, ids), locks = vllm_ops.route(case.logits, model.top_k), vllm_ops.locks()
     plan = vllm_ops.align(ids, model.experts, block, None, may_skip=False)
 
     def gemm(rows: Tensor, w: Quantized, *, down: bool) -> Tensor:
         out = rows.new_empty(ids.numel(), w.scales.shape[2])
         return torch.ops._moe_C.moe_wna16_marlin_gemm(
-            *(rows, out, w.values, None, w.scales, w.global_scale, None, _locks(), *plan, weights),
+            *(rows, out, w.values, None, w.scales, w.global_scale, None, locks, *plan, weights),
             *(block, 1 if down else model.top_k, down, MARLIN_TYPES[model.format]),
             *(len(rows), out.shape[1], rows.shape[1]),
             *(False, True, False, -1, -1, -1),  # Sums in float32, and tiles of its own choice.

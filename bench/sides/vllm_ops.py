@@ -34,6 +34,13 @@ def packed(module: str) -> ModuleType:
     return importlib.import_module(f"vllm_moe.{module}")
 
 
+@functools.cache
+def locks() -> Tensor:
+    """For kernels whose blocks share a tile's sum. They leave them at zero."""
+    blocks = 8 * torch.cuda.get_device_properties().multi_processor_count
+    return torch.zeros(blocks, dtype=torch.int32, device="cuda")
+
+
 def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     weights = logits.new_empty(len(logits), top_k)
     ids, unused = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))

@@ -32,6 +32,10 @@ MODULES: dict[str, dict[str, tuple[str, ...]]] = {
         "vllm/lora/ops/triton_ops/fused_moe_lora_op.py": (),
     },
     "permute.py": {f"{LAYERS}/fused_moe/moe_permute_unpermute.py": ()},
+    "around_humming.py": {
+        f"{LAYERS}/fused_moe/moe_fused_mul_sum.py": (),
+        f"{LAYERS}/quantization/utils/humming/activation.py": ("_EXP_FTZ", "_SILU_IMPL"),
+    },
     "around_deep_gemm.py": {
         f"{LAYERS}/fused_moe/deep_gemm_utils.py": (),
         f"{LAYERS}/fused_moe/utils.py": ("_count_expert_num_tokens", "count_expert_num_tokens"),
@@ -50,6 +54,7 @@ MARLIN_KERNELS = (
 )
 # What the rest of vLLM tells those definitions on Hopper.
 PRELUDE = """\
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +62,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch._subclasses.fake_tensor import FakeTensor
 
 class envs:
     VLLM_BATCH_INVARIANT = False
@@ -72,6 +78,7 @@ class current_platform:
     is_xpu = staticmethod(lambda: False)
     is_cuda_alike = staticmethod(lambda: True)
     is_device_capability_family = staticmethod(lambda family: family == 90)
+    get_device_capability = staticmethod(lambda index: (9, 0))
 
     def num_compute_units(index):
         return torch.cuda.get_device_properties(index).multi_processor_count

@@ -126,6 +126,20 @@ def test_quantised_training_has_gradients_for_the_tokens_and_logits(side):
     assert [*expected] == ["out", "dx", "dlogits"] and check(SIDES[side], results, expected) < 1e-2
 
 
+@pytest.mark.parametrize(
+    ("side", "dtype", "least"),
+    [("fp8_compute", torch.bfloat16, 2e-2), ("float32_masters", torch.float32, 0)],
+)
+def test_a_training_step_on_masters(side, dtype, least):
+    cases = workloads.make_cases(
+        model := Model("small", 4, 2, 128, 256), 40, train=True, count=1, device="cpu"
+    )
+    [case], [layer] = SIDES[side].prepare(cases), SIDES[side].variants(model, 40).values()
+    results = step(layer, case)
+    assert results["dw1"].dtype == results["dw2"].dtype == dtype
+    assert check(SIDES[side], results, workloads.expected(cases[0], model.top_k)) > least
+
+
 @pytest.mark.parametrize("train", [False, True])
 def test_the_grouped_mm_baseline(train, monkeypatch):
     histc = torch.histc  # On the CPU it takes only floats.

@@ -188,8 +188,8 @@ def test_each_peer_enters_the_cells_that_it_can_run():
         "gpt-oss fp8_block T=1": "",
         "deepseek-ep8 fp8_block T=1": "vllm deepgemm",
         **{f"{m} fp8_tensor T=1": "vllm cutlass" for m in ("qwen3", "gpt-oss", "deepseek-ep8")},
-        "qwen3 mxfp4 T=1": "marlin triton_kernels",
-        "gpt-oss mxfp4 T=1": "triton_kernels",
+        "qwen3 mxfp4 T=1": "marlin humming triton_kernels",
+        "gpt-oss mxfp4 T=1": "humming triton_kernels",
         "deepseek-ep8 mxfp4 T=1": "",
     }
     assert [*cells("--jax --models qwen3 --train").values()] == [{"uniform": ["jmoe", "tokamax"]}]
