@@ -202,6 +202,9 @@ _READERS: dict[str, Callable[[Any], Format]] = {
     "MoeWNA16Method": _wna16,
     "CompressedTensorsWNA16MoEMethod": _compressed_integers,
     "CompressedTensorsW4A8Fp8MoEMethod": functools.partial(_compressed_integers, w4a8=True),
+    "CompressedTensorsW4A8Mxfp4MoEMethod": lambda _: Format(
+        "mxfp4", "weight_packed", "weight_scale", group=32, w4a8=True
+    ),
     # gpt-oss's loader gives each rank whole groups, whatever the width.
     "GptOssMxfp4MoEMethod": lambda _: Format("mxfp4", scales="weight_scale"),
     "ModelOptNvFp4FusedMoE": lambda m: _nvfp4(m, "weight", "weight_scale_2", torch.clone),

@@ -113,6 +113,11 @@ def mxfp4(outputs, inputs):
     return {"blocks": blocks, "scales": (exponents + 127).byte()}, weight
 
 
+def compressed_mxfp4(outputs, inputs):
+    stored, weight = mxfp4(outputs, inputs)
+    return {"weight_packed": stored["blocks"].flatten(1), "weight_scale": stored["scales"]}, weight
+
+
 def compressed(format, weights, activations=None):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
     return {
@@ -155,6 +160,7 @@ def modelopt(algorithm, **more):
 
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": DENSE}
 _NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+_MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
 _FP8_TOKENS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 SCHEMES = {
     "fp8-tensor": Scheme("fp8_tensor", _FP8, partial(fp8, by="tensor")),
@@ -186,6 +192,9 @@ SCHEMES = {
     ),
     "compressed-nvfp4": Scheme(
         "nvfp4", compressed("nvfp4-pack-quantized", _NVFP4), partial(nvfp4, modelopt=False)
+    ),
+    "compressed-mxfp4-fp8": Scheme(
+        "mxfp4", compressed("mxfp4-pack-quantized", _MXFP4, _FP8_TOKENS), compressed_mxfp4
     ),
     "mxfp4": Scheme("mxfp4", {"quant_method": "mxfp4"}, mxfp4),
 }

@@ -54,6 +54,7 @@ def test_quantised_weights(engine, tmp_path, scheme, monkeypatch):
     expected = models.continuations(models.write(tmp_path, scheme=scheme))
     with engine.started(tmp_path) as llm:
         assert llm.log == served(SCHEMES[scheme].format)
+        assert engine.method_of(llm).format.w4a8 == scheme.endswith("4-fp8")
         engine.check(llm, expected, scheme)
 
 
