@@ -212,7 +212,7 @@ def test_no_block_fp8_schedule_changes_a_bit_of_the_layer(gate, hidden):
 @pytest.mark.parametrize(
     ("variant", "options", "reason"),
     [
-        ("fp8_tensor", {}, "is for block fp8"),
+        ("fp8_tensor", {}, "is for products in block fp8"),
         ("fp8_block", {"biases": True}, "takes no bias"),
         ("fp8_block", {"weight_on_input": True}, "no weight on its input"),
     ],
