@@ -16,6 +16,7 @@ from jmoe.operands import (
     Aligned,
     AlignOperands,
     Gradients,
+    LayerOperands,
     LogitsOperands,
     Operands,
     RouteOperands,
@@ -65,10 +66,16 @@ class Backend(Protocol):
     def forward(
         self, operands: Operands, problem: Problem, tactic: Tactic, keep: bool = False
     ) -> tuple[Array, Saved | None]:
-        """The result, and with `keep` what `backward` needs. A matmul saves nothing.
+        """The result, and with `keep` what `backward` needs. A matmul saves nothing."""
 
-        For a block with shared experts, `tactic` is the pair of the routed ones' and theirs.
-        """
+    def block(
+        self,
+        operands: LayerOperands,
+        problem: Problem,
+        tactic: Tactic,
+        shared_tactic: Tactic | None,
+    ) -> Array:
+        """The result of a layer that has a `Block`. `problem` is its routed experts'."""
 
     def backward(
         self,

@@ -122,8 +122,6 @@ class PallasBackend:
     def forward(
         self, operands: Operands, problem: Problem, tactic: Any, keep: bool = False
     ) -> tuple[Array, Saved | None]:
-        if isinstance(operands, LayerOperands) and operands.block:
-            return self._block(operands, problem, tactic), None
         return _forward(operands, self._setup(problem, tactic), keep)
 
     def backward(
@@ -142,22 +140,21 @@ class PallasBackend:
             return backward.layer(operands, saved, cotangent, setup, wanted)
         return backward.matmul(operands, cotangent, setup, wanted)
 
-    def _block(self, operands: LayerOperands, problem: Problem, tactic: Any) -> Array:
-        """A whole block. block.py explains the cases."""
-        tactic, shared_tactic = tactic if operands.has_shared else (tactic, None)
-        setup, parts, addend = self._setup(problem, tactic), operands.block, None
-        gate = []
-        if parts and parts.shared:
-            gate = [Matrix(parts.shared_gate, None, parts.shared_router.top_k)]
-        own, *gates = self._logits(operands.router_operands(), gate, setup.target.internal())
-        if gates and (joined := block.joined(operands, problem, tactic, own, *gates)):
+    def block(
+        self, operands: LayerOperands, problem: Problem, tactic: Any, shared_tactic: Any
+    ) -> Array:
+        """block.py explains the cases."""
+        setup, parts = self._setup(problem, tactic), operands.block
+        router, internal = operands.router_operands(), setup.target.internal()
+        if parts is None or parts.shared is None:
+            return _forward(operands.routed_part(*self._logits(router, [], internal)), setup)[0]
+        gate = Matrix(parts.shared_gate, None, parts.shared_router.top_k)
+        own, gates = self._logits(router, [gate], internal)
+        if joined := block.joined(operands, problem, tactic, own, gates):
             both, whole = joined
             if not whole.may_exceed(_FEW_ROWS) and not self.unsupported(whole, tactic):
                 return _forward(both, self._setup(whole, tactic))[0]
-        if gates:
-            addend = self._part(
-                operands.shared_part(*gates), setup.target.internal(), shared_tactic
-            )
+        addend = self._part(operands.shared_part(gates), internal, shared_tactic)
         return _forward(operands.routed_part(own), setup, addend=addend)[0]
 
     def _logits(

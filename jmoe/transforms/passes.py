@@ -130,10 +130,13 @@ def forward(chosen: Pass, operands: AnyOperands, keep: bool) -> tuple[Any, Saved
         if isinstance(operands, RouteOperands):
             result: Any = backend.route(operands)
             saved = Saved(None, result) if keep else None  # type: ignore[arg-type]
+        elif isinstance(operands, LayerOperands) and operands.block:
+            assert chosen.problem is not None
+            tactics = chosen.tactic, chosen.shared and chosen.shared.tactic
+            result, saved = backend.block(operands, chosen.problem, *tactics), None
         else:
             assert chosen.problem is not None
-            tactic = (chosen.tactic, chosen.shared.tactic) if chosen.shared else chosen.tactic
-            result, saved = backend.forward(operands, chosen.problem, tactic, keep)
+            result, saved = backend.forward(operands, chosen.problem, chosen.tactic, keep)
     if chosen.untargeted:
         result = jax.tree.map(backends.warn_if_lowered_for_gpu, result)
     return unflatten_tokens(result, shape), saved

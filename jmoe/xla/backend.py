@@ -81,10 +81,8 @@ class XlaBackend:
         return masters.round_weight(master, rounding)
 
     def forward(
-        self, operands: Operands, problem: Problem, tactic: Any, keep: bool = False
+        self, operands: Operands, problem: Problem, tactic: XlaTactic, keep: bool = False
     ) -> tuple[Array, Saved | None]:
-        if isinstance(operands, LayerOperands) and operands.block:
-            return self._block(operands, problem, tactic), None
         loop = _loop(problem, tactic.rows)
         if isinstance(operands, MatmulOperands):
             return matmul.forward(operands, loop), None
@@ -94,8 +92,9 @@ class XlaBackend:
             return layer.batched(operands, problem, self._loops(problem, loop)), None
         return layer.forward(operands, problem, self._loops(problem, loop), keep)
 
-    def _block(self, operands: LayerOperands, problem: Problem, tactic: Any) -> Array:
-        tactic, shared_tactic = tactic if operands.has_shared else (tactic, None)
+    def block(
+        self, operands: LayerOperands, problem: Problem, tactic: XlaTactic, shared_tactic: Any
+    ) -> Array:
         return block.forward(
             operands,
             lambda routed: self.forward(routed, problem, tactic)[0],

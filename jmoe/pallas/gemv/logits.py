@@ -155,9 +155,8 @@ class _Block:
 
         def add_batch(step: Array, sums: list[Array]) -> list[Array]:
             loaded = [load(step * batch + i) for i in range(batch)]
-            intrinsics.sync_threads(
-                "warp"
-            )  # Else ptxas would put off some loads to save registers.
+            # Without this barrier, ptxas would put off some loads to save registers.
+            intrinsics.sync_threads("warp")
             for (tokens, weights), (i, (top, left)) in itertools.product(
                 loaded, enumerate(self._corners)
             ):
