@@ -26,6 +26,8 @@ from bench.serve.models import FORMATS, config_of
 CASES = *(Case("decode", count) for count in (1, 8, 32, 128)), Case("prefill", 16)
 PROFILED = CASES[0], CASES[2], CASES[4]
 ROUNDS = 3
+# Stock is credited with the best of its default and these, which come with vLLM or are easy to add.
+BACKENDS = {"fp8_block": ["deep_gemm"], "int4": ["marlin"], "mxfp4": ["humming"]}
 # These start one after another, to time the start-up. The last finds the second's cache on disk.
 ALONE = "stock-alone", "jmoe-cold", "jmoe-warm"
 _ENVIRONMENT = {
@@ -43,8 +45,10 @@ _ENVIRONMENT = {
 class Side:
     """An engine in its own process. Its first failure is recorded, and ends only this engine."""
 
-    def __init__(self, format: str, name: str, folder: Path, timeout: float) -> None:
-        self.record: dict[str, Any] = {"format": format, "side": name}
+    def __init__(
+        self, format: str, name: str, folder: Path, timeout: float, backend: str | None = None
+    ) -> None:
+        self.record: dict[str, Any] = {"format": format, "side": name, "backend": backend}
         self._folder, self._timeout = folder / f"{format}-{name}", timeout
         self._folder.mkdir(parents=True)
         environment = {
@@ -60,6 +64,8 @@ class Side:
 
     def start(self, layers: int, repeats: int, options: dict[str, Any]) -> Callable[[], None]:
         config = config_of(self.record["format"], layers)
+        if backend := self.record["backend"]:
+            options = options | {"moe_backend": backend}
         wait = self.submit(engine.start, self._folder, config, repeats, options)
         return lambda: self.record.update(wait() or {}, layers=layers * repeats)
 
@@ -87,9 +93,8 @@ class Side:
         self._pool.shutdown()
 
 
-def compare(stock: Side, jmoe: Side) -> None:
-    """Alternates between the two, because a card that grows hot lowers its clock."""
-    sides = stock, jmoe
+def compare(sides: Sequence[Side]) -> None:
+    """Takes them in turns, because a card that grows hot lowers its clock."""
     for case in CASES:
         rounds = [[side.submit(engine.measure, case)() for side in sides] for _ in range(ROUNDS)]
         for side, rates in zip(sides, zip(*rounds, strict=True), strict=True):
@@ -97,13 +102,18 @@ def compare(stock: Side, jmoe: Side) -> None:
                 side.record.setdefault("tokens_per_s", {})[str(case)] = statistics.median(rates)
 
 
-def check(pairs: Sequence[tuple[Side, Side]]) -> None:
-    """Compares the outputs. It also runs each case once, for whatever vLLM compiles late."""
-    waits = [[side.submit(engine.outputs) for side in pair] for pair in pairs]
-    warming = [side.submit(engine.measure, c) for pair in pairs for side in pair for c in CASES]
-    for (_, jmoe), pair in zip(pairs, waits, strict=True):
-        if all(found := [wait() for wait in pair]):
-            jmoe.record |= report.agreement(*found)
+def check(races: Sequence[Sequence[Side]]) -> None:
+    """Compares the outputs with those of the first side in each race.
+
+    It also runs each case once, for whatever vLLM compiles late.
+    """
+    waits = [[side.submit(engine.outputs) for side in race] for race in races]
+    warming = [side.submit(engine.measure, c) for race in races for side in race for c in CASES]
+    for (_, *others), own in zip(races, waits, strict=True):
+        stock, *found = (wait() for wait in own)
+        for side, outputs in zip(others, found, strict=True):
+            if stock and outputs:
+                side.record |= report.agreement(stock, outputs)
     for wait in warming:
         wait()
 
@@ -133,14 +143,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(f"The logs are in {folder}.", file=sys.stderr)
     with contextlib.ExitStack() as stack:
 
-        def spawn(format: str, name: str) -> Side:
-            side = Side(format, name, folder, args.timeout)
+        def spawn(format: str, name: str, backend: str | None = None) -> Side:
+            side = Side(format, name, folder, args.timeout, backend)
             stack.callback(side.close)
             return side
 
+        def race(format: str) -> list[Side]:
+            others = (spawn(format, f"stock-{name}", name) for name in BACKENDS.get(format, ()))
+            return [spawn(format, "stock"), *others, spawn(format, "jmoe")]
+
         # All of them import vLLM at once. They take no GPU memory until they are started.
-        pairs = [(spawn(format, "stock"), spawn(format, "jmoe")) for format in args.formats]
-        sides = [side for pair in pairs for side in pair]
+        races = [*map(race, args.formats)]
+        sides = [side for each in races for side in each]
         alone = [spawn(args.formats[0], name) for name in ALONE]
         records = [side.record for side in sides + alone]
 
@@ -149,10 +163,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         for wait in [side.start(args.layers, args.repeats, args.engine) for side in sides]:
             wait()
-        check(pairs)
+        check(races)
         save()
-        for pair in pairs:
-            compare(*pair)
+        for each in races:
+            compare(each)
             save()
         for side in alone:
             side.start(1, 1, args.engine)()  # What is compiled does not depend on the depth.

@@ -64,15 +64,17 @@ def _engines(records: Sequence[Record]) -> str:
 
 
 def _speeds(records: Sequence[Record]) -> str:
-    rates = {(r["format"], r["side"]): r.get("tokens_per_s", {}) for r in records}
-    rows = (
-        [f"{format}, {case}", f"{stock:.0f}", f"{ours:.0f}", f"{ours / stock:.2f}"]
-        for (format, side), found in rates.items()
-        if side == "jmoe"
-        for case, ours in found.items()
-        if (stock := rates[format, "stock"].get(case))
-    )
-    return table(["tokens a second", "stock", "jmoe", "ratio"], rows)
+    """jmoe over the fastest of stock's engines in each case."""
+    rows = []
+    for ours in (record for record in records if record["side"] == "jmoe"):
+        stocks = [r for r in records if r["format"] == ours["format"] and r is not ours]
+        for case, rate in ours.get("tokens_per_s", {}).items():
+            timed = [r for r in stocks if case in r.get("tokens_per_s", {})]
+            if timed:
+                stock, kernel = max((r["tokens_per_s"][case], r["kernel"]) for r in timed)
+                figures = f"{stock:.0f}", f"{rate:.0f}", f"{rate / stock:.2f}"
+                rows.append([f"{ours['format']}, {case}", kernel, *figures])
+    return table(["tokens a second", "stock's best", "stock", "jmoe", "ratio"], rows)
 
 
 def _profile(title: str, profile: Record) -> str:

@@ -33,13 +33,15 @@ def test_what_fails_a_run(jmoe, problem):
     assert f"bf16 on jmoe {problem}" in found
 
 
-def test_the_ratio_is_of_cases_that_both_sides_finished():
+def test_the_ratio_is_over_the_best_engine_that_finished_the_case():
     records = [
-        record("stock", "TritonExperts", tokens_per_s={"decode 1": 200}),
+        record("stock", "TritonExperts", tokens_per_s={"decode 1": 150}),
+        record("stock-marlin", "MarlinExperts", tokens_per_s={"decode 1": 200}),
+        record("stock-alone", "TritonExperts"),
         record("jmoe", "JmoeExperts", tokens_per_s={"decode 1": 250, "decode 8": 900}),
     ]
     last_row = report.tables(records).splitlines()[-1]
-    assert last_row.replace(" ", "") == "|bf16,decode1|200|250|1.25|"
+    assert last_row.replace(" ", "") == "|bf16,decode1|MarlinExperts|200|250|1.25|"
 
 
 @pytest.mark.slow
