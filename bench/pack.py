@@ -7,6 +7,7 @@ import argparse
 import importlib.metadata
 import lzma
 import site
+import stat
 import subprocess
 import sys
 import tarfile
@@ -75,12 +76,20 @@ def build(peer: str, wheels: Sequence[Path], archive: Path, *, marlin: bool = Fa
     with tempfile.TemporaryDirectory() as tree:
         for name in sorted(named, key=trimmers.__contains__):  # A trimmer may need the others.
             with zipfile.ZipFile(named[name]) as wheel:
-                trimmers.get(name, zipfile.ZipFile.extractall)(wheel, Path(tree))
+                trimmers.get(name, _extract)(wheel, Path(tree))
         if peer == "tokamax":
             Path(tree, PROFILER).parent.mkdir(parents=True)
             Path(tree, PROFILER).touch()
         with tarfile.open(archive, "w:xz") as tar:
             tar.add(tree, arcname=".")
+
+
+def _extract(wheel: zipfile.ZipFile, tree: Path) -> None:
+    """`extractall` would drop the permissions, and Humming runs a program from its wheel."""
+    for member in wheel.infolist():
+        path = Path(wheel.extract(member, tree))
+        if member.external_attr >> 16 & stat.S_IXUSR:
+            path.chmod(0o755)
 
 
 def activate(archives: Sequence[Path], scratch: Path) -> None:

@@ -1,3 +1,4 @@
+import os
 import random
 import sys
 import zipfile
@@ -43,6 +44,14 @@ def test_a_pack_keeps_only_what_the_benchmark_calls(tmp_path):
     assert module["Kept"].n == 3
     exec((tree / "vllm_moe/__init__.py").read_text(), module := {})
     assert module["get_default_config"]() == 7
+
+
+def test_a_program_in_a_wheel_stays_executable(tmp_path):
+    program = zipfile.ZipInfo("humming/compile")
+    program.external_attr = 0o755 << 16
+    archive = build("humming", tmp_path, humming={program: "", "humming/__init__.py": ""})
+    [tree] = unpacked([archive], tmp_path)
+    assert [path.name for path in tree.rglob("*/*") if os.access(path, os.X_OK)] == ["compile"]
 
 
 def test_packs_may_share_a_package_only_at_one_version(tmp_path):
