@@ -33,7 +33,7 @@ def problems(records: Sequence[Record]) -> list[str]:
             found.append(f"{name} failed: {record['error']}")
         elif record["kernel"].startswith("Jmoe") != record["side"].startswith("jmoe"):
             found.append(f"{name} ran {record['kernel']}. Is jmoe installed? See the engine's log.")
-        elif not record.get("block_error", 0) < bound:
+        elif record["side"] == "jmoe" and not record.get("block_error", 0) < bound:
             found.append(f"{name} differs from stock by {record['block_error']:.2g}, over {bound}")
     return found
 
