@@ -62,6 +62,7 @@ class JmoeExperts(LoRAExpertsMixin, _Experts):
         if config.use_deepep_v2_kernels:  # It may send a row for each of a token's choices.
             self._max_rows *= config.experts_per_token
         self._compiled: set[Hashable] = set()
+        self._waits: list[Callable[[], None]] = []
 
     @staticmethod
     def activation_format() -> FusedMoEActivationFormat:
@@ -108,7 +109,7 @@ class JmoeExperts(LoRAExpertsMixin, _Experts):
         offloaded = self._layer.w13_weight.device.type != torch.device(self.moe_config.device).type
         if not offloaded:
             call = functools.partial(self._call, **routing.options(), **routing.example())
-            start_warmup(call, self._max_rows)
+            self._waits.append(start_warmup(call, self._max_rows))
 
     def _adapters(self, rows: int) -> tuple[Any, Tensor | None]:
         """The factors and each row's slot. vLLM zeroes the factors of a slot that it disables."""
@@ -136,8 +137,10 @@ class JmoeExperts(LoRAExpertsMixin, _Experts):
         return call()
 
     def _compile(self, call: Callable[[], Tensor]) -> None:
-        wait = start_warmup(call, self._max_rows)
-        wait()
+        """Waits even for a wrong guess of `compile_ahead`. Loading a kernel spoils a capture."""
+        self._waits.append(start_warmup(call, self._max_rows))
+        while self._waits:
+            self._waits.pop()()
 
 
 class JmoeBatchedExperts(_Experts):

@@ -182,6 +182,14 @@ def test_passes_with_and_without_padding_share_their_kernels(config):
     start_warmup.assert_called_once()
 
 
+def test_nothing_is_still_compiling_after_the_first_pass(config):
+    """A kernel that was loaded in the background would spoil the capture of a CUDA graph."""
+    waits = mock.Mock(), mock.Mock()
+    with mock.patch("jmoe_vllm.experts.start_warmup", side_effect=waits):
+        run(config, *loaded())
+    assert [wait.call_count for wait in waits] == [1, 1]
+
+
 def test_an_offloader_may_swap_the_parameters_between_calls(config):
     runner, x, logits = loaded()
     before, layer = run(config, runner, x, logits), runner.routed_experts
