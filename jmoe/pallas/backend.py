@@ -149,7 +149,8 @@ class PallasBackend:
         if parts is None or parts.shared is None:
             return _forward(operands.routed_part(*self._logits(router, [], internal)), setup)[0]
         gate = Matrix(parts.shared_gate, None, parts.shared_router.top_k)
-        own, gates = self._logits(router, [gate], internal)
+        upcoming = block.worth_prefetching(parts.shared, setup.problem)
+        own, gates = self._logits(router, [gate], internal, upcoming)
         if joined := block.joined(operands, problem, tactic, own, gates):
             both, whole = joined
             if not whole.may_exceed(_FEW_ROWS) and not self.unsupported(whole, tactic):
@@ -158,14 +159,18 @@ class PallasBackend:
         return _forward(operands.routed_part(own), setup, addend=addend)[0]
 
     def _logits(
-        self, operands: LogitsOperands, others: list[Matrix], target: Target
+        self,
+        operands: LogitsOperands,
+        others: list[Matrix],
+        target: Target,
+        upcoming: Sequence[Array] = (),
     ) -> list[Array]:
         """The router's logits, and then the tokens' product with each of the `others`."""
         x, live = operands.x, operands.live_tokens
         if matmul := block.as_matmul(operands):
             return [self._part(matmul, target), *(others and logits(x, others, live, target))]
         own = Matrix(operands.weight, operands.bias, operands.outputs, operands.layout)
-        return logits(x, [own, *others], live, target)
+        return logits(x, [own, *others], live, target, upcoming)
 
     def _part(self, operands: Operands, target: Target, tactic: Any = None) -> Array:
         """A part of a block. Without a tactic it takes the heuristic's."""

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from jax import Array
 
-from jmoe.experts import Weight, w1_arrays
+from jmoe.experts import Experts, Weight, w1_arrays
 from jmoe.operands import (
     LayerOperands,
     LogitsOperands,
@@ -29,6 +29,7 @@ from jmoe.quant.fp8 import BLOCK
 from jmoe.quant.weight import QuantizedWeight
 
 _LARGE_ROUTER = 2**29  # From this T * E * D on, the GEMM is estimated to beat `gemv.logits`.
+_MOST_PREFETCHED = 16e6  # Bytes: a third of an H100's L2.
 _ALIKE = "layout", "gate", "activation", "w1_format", "w2_format", "bias1", "bias2", "adapters"
 
 
@@ -42,6 +43,14 @@ def as_matmul(operands: LogitsOperands) -> MatmulOperands | None:
     return MatmulOperands(
         x, rhs, groups, operands.live_tokens, operands.layout, out_dtype="float32"
     )
+
+
+def worth_prefetching(shared: Experts, problem: Problem) -> list[Array]:
+    """The shared experts' weights, if one instruction can ask for them and L2 will keep them."""
+    weights = *w1_arrays(shared), shared.w2
+    arrays = [w.values if isinstance(w, QuantizedWeight) else w for w in weights]
+    size = sum(array.size * array.dtype.itemsize for array in arrays)
+    return arrays if problem.device.sm >= 90 and size <= _MOST_PREFETCHED else []
 
 
 def joined(

@@ -65,7 +65,7 @@ def test_logits_have_the_precision_of_float32(backend, dtype, weight_dtype, layo
     ("backend", "tokens", "model"),
     [pytest.param("interpret", 33, 8, marks=SLOW), pytest.param("pallas", 9001, 7168, marks=GPU)],
 )
-def test_logits_are_batch_invariant_across_both_tiles(backend, tokens, model):
+def test_logits_are_batch_invariant_across_tiles(backend, tokens, model):
     rng = np.random.default_rng(0)
     x, weight = normal(rng, (tokens, model), "bfloat16"), normal(rng, (12, model), "bfloat16")
     whole, few = (product(backend, rows, weight, batch_invariant=True) for rows in (x, x[-3:]))

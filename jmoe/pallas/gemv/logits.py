@@ -1,6 +1,6 @@
 """The kernel for a router's float32 logits, whose matrix has too few outputs to fill the SMs.
 
-A block takes a few tokens by a few outputs, and its 16 warps split the contraction. Both sizes of
+A block takes a few tokens by a few outputs, and its 16 warps split the contraction. All sizes of
 tile deal out the inputs alike and add the sums in one order, so the kernel is batch-invariant.
 """
 
@@ -50,7 +50,7 @@ class Matrix:
 
 
 class _Tile(NamedTuple):
-    tokens: int
+    tokens: int  # The tensor cores take 16 at a time, and 8 outputs. A smaller tile wastes some.
     outputs: int
     batch: int  # The strips that a warp keeps in flight, if they have 16-bit weights.
 
@@ -59,31 +59,54 @@ class _Tile(NamedTuple):
         return pl.cdiv(tokens, self.tokens), [pl.cdiv(m.outputs, self.outputs) for m in matrices]
 
 
-_SMALL, _LARGE = _Tile(16, 8, 7), _Tile(32, 32, 2)
+_SMALL = [_Tile(tokens, outputs, 7) for tokens in (1, 2, 4, 8, 16) for outputs in (2, 4, 8)]
+_LARGE = _Tile(32, 32, 2)
+
+
+def _best_tile(tokens: int, matrices: Sequence[Matrix], cores: int) -> _Tile:
+    """A block is bound by the rows that it loads, so take the fewest that one wave allows."""
+
+    def blocks(tile: _Tile) -> int:
+        down, across = tile.grid(tokens, matrices)
+        return down * sum(across)
+
+    if fitting := [tile for tile in _SMALL if blocks(tile) <= cores]:
+        return min(fitting, key=lambda tile: tile.tokens + tile.outputs)
+    return _SMALL[-1] if blocks(_SMALL[-1]) <= 2 * cores else _LARGE
 
 
 def logits(
-    x: Array, matrices: Sequence[Matrix], live_tokens: Array | None, target: Target
+    x: Array,
+    matrices: Sequence[Matrix],
+    live_tokens: Array | None,
+    target: Target,
+    upcoming: Sequence[Array] = (),
 ) -> list[Array]:
-    """The product [T, outputs] of x with each of the matrices."""
-    down, across = _SMALL.grid(len(x), matrices)
-    tile = _SMALL if down * sum(across) <= 2 * target.cores else _LARGE
+    """The product [T, outputs] of x with each of the matrices.
+
+    DRAM would idle while the tokens are routed, so the kernel ends by asking for the `upcoming`
+    arrays to be brought into L2.
+    """
+    tile = _best_tile(len(x), matrices, target.cores)
     down, across = tile.grid(len(x), matrices)
 
-    def body(inputs: tuple[Ref, list[Matrix], Ref], outputs: list[Ref], scratch: Any) -> None:
-        (x_gmem, matrices, live_gmem), (row, col) = inputs, divide(block_index(), sum(across))
+    def body(inputs: tuple[Any, ...], outputs: list[Ref], scratch: Any) -> None:
+        x_gmem, matrices, live_gmem, upcoming = inputs
+        row, col = divide(block_index(), sum(across))
         intrinsics.follow_previous_kernel()
         live, firsts = live_count(live_gmem, len(x)), itertools.accumulate(across, initial=0)
         for matrix, out_gmem, first, count in zip(matrices, outputs, firsts, across, strict=False):
             corner = row * tile.tokens, (col - first) * tile.outputs
             block = _Block(tile, x_gmem, live, matrix, *corner, *scratch)
             pl.when((col >= first) & (col < first + count))(functools.partial(block.run, out_gmem))
+        for array in upcoming:
+            _prefetch(array, down * sum(across))
 
     types = [jax.ShapeDtypeStruct((len(x), matrix.outputs), jnp.float32) for matrix in matrices]
     sums_type = plgpu.SMEM((_SPLITS, tile.tokens, tile.outputs), jnp.float32)
     return launch(
         body,
-        (x, list(matrices), live_tokens),
+        (x, list(matrices), live_tokens, [array.reshape(-1) for array in upcoming]),
         types,
         (sums_type, plgpu.Barrier(num_arrivals=_WARPGROUPS)),
         name="logits",
@@ -91,6 +114,16 @@ def logits(
         blocks=down * sum(across),
         warpgroups=_WARPGROUPS,
     )
+
+
+def _prefetch(array: Ref, blocks: int) -> None:
+    """Prefetches this block's share of a flat array, in whole cache lines but for the last."""
+    line = 128 // array.dtype.itemsize
+    share = pl.cdiv(array.shape[0], blocks * line) * line
+    first = block_index() * share
+    count = jnp.minimum(array.shape[0] - first, share)
+    where = (count > 0) & (warpgroup_index() == 0) & (intrinsics.thread_index() == 0)
+    intrinsics.prefetch_run(array, first, count=count, where=where)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,14 +177,13 @@ class _Block:
 
         def load(strip: Array) -> tuple[dict[int, Array], dict[int, Array]]:
             col, tokens = (strip * _SPLITS + self._split) * _STRIP + thread * PIECE, {}
-            for top in range(0, self.tile.tokens, QUADS):
+            for top in range(0, max(self.tile.tokens, 2 * QUADS), QUADS):
                 token = self.first_token + top + quad
-                where = (token < self.live_tokens) & (col < width)
+                where = (top + quad < self.tile.tokens) & (token < self.live_tokens) & (col < width)
                 tokens[top] = intrinsics.load(self.x_gmem, token, col, where=where, width=PIECE)
             lefts, output = range(0, self.tile.outputs, QUADS), self.first_output + quad
-            return tokens, {
-                left: self.matrix.load(output + left, col, col < width) for left in lefts
-            }
+            where = (quad < self.tile.outputs) & (col < width)
+            return tokens, {left: self.matrix.load(output + left, col, where) for left in lefts}
 
         def add_batch(step: Array, sums: list[Array]) -> list[Array]:
             loaded = [load(step * batch + i) for i in range(batch)]
@@ -174,7 +206,9 @@ class _Block:
         for (top, left), four in zip(self._corners, map(intrinsics.unpack, sums), strict=True):
             for row, pair in (top, four[:2]), (top + QUADS, four[2:]):
                 place = self._split, row + quad, left + 2 * thread
-                intrinsics.store(self.sums_smem, *place, value=intrinsics.pack(pair), run=QUAD)
+                where = (row + quad < self.tile.tokens) & (2 * thread < self.tile.outputs)
+                value, run = intrinsics.pack(pair), min(QUAD, self.tile.outputs // 2)
+                intrinsics.store(self.sums_smem, *place, value=value, where=where, run=run)
         intrinsics.meet(self.barrier, _WARPGROUPS)
 
 
