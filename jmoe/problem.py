@@ -9,7 +9,7 @@ from jmoe.quant.format import Scheme
 from jmoe.quant.fp8 import BLOCK
 
 # The least D, F and rows for each expert at which fp8 products repay the rounding of their operands
-# in a backward pass. These are estimates from the bytes that the rounding moves.
+# in a backward pass. docs/training.md has the times on each side of them.
 FP8_BACKWARD_SIZES = 2048, 1024, 512
 
 

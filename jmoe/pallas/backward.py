@@ -69,7 +69,9 @@ def _weight_gradient(
     tile: Tile,
     setup: Setup,
 ) -> Array:
-    left, right = (inputs, d_outputs) if layout == "in_out" else (d_outputs, inputs)
+    left, right = d_outputs, inputs
+    if layout == "in_out":
+        left, right, tile = right, left, tile.unswapped() if tile.swapped else tile
     return setup.generation.weight_gradient(left, right, groups, tile, setup.target, dtype)
 
 
@@ -135,7 +137,7 @@ class _Layer:
 
     def w1(self) -> Array | tuple[Array, ...]:
         d_pre = Rows(self.hidden.weighted_d_pre if self.weight_on_input else self.hidden.d_pre)
-        tokens, whole = self._factor(self.tokens), self._factor(d_pre)
+        tokens, whole = self._factors(self.tokens, d_pre)
         width, tile = self.problem.hidden, self.setup.tactic.w1
         if self.problem.gate != "pair":
             return self._weight_gradient(tokens, whole, tile)
@@ -143,7 +145,7 @@ class _Layer:
         return tuple(self._weight_gradient(tokens, half, tile) for half in halves)
 
     def w2(self) -> Array:
-        factors = self._factor(Rows(self.hidden.hidden)), self._factor(self.d_out)
+        factors = self._factors(Rows(self.hidden.hidden), self.d_out)
         return self._weight_gradient(*factors, self.setup.tactic.w2)
 
     def a1(self) -> Factor:
@@ -204,11 +206,13 @@ class _Layer:
         weight = transpose_blocks(arrays, self.target.internal())
         return Projection(name, [weight], layout, groups, tile, adapter=adapter, live=live)
 
-    def _factor(self, rows: Rows) -> Columns:
-        """The rows as a weight gradient takes them."""
+    def _factors(self, inputs: Rows, d_outputs: Rows) -> tuple[Columns, Columns]:
+        """A projection's inputs and cotangents, as its weight gradient takes them."""
         if self.problem.fp8_backward:
-            rows = round_columns(rows, self.plan.groups, self.target.internal())
-        return Columns.of(rows)
+            groups, target = self.plan.groups, self.target.internal()
+            inputs = round_columns(inputs, groups, target, shared=True)
+            d_outputs = round_columns(d_outputs, groups, target, shared=False)
+        return Columns.of(inputs), Columns.of(d_outputs)
 
     def _adapter(self, side: Side) -> Adapter:
         adapter = self.adapters.of(side)

@@ -186,7 +186,6 @@ def _rows(
 def _activate(setup: Setup, keep: bool) -> Activate:
     """The up projection's epilogue, which also rounds to fp8 where the tile allows that."""
     problem, gating = setup.problem, Gating.of(setup.problem)
-    takes_fp8 = not keep and not is_gemv(setup.tactic.down)
-    if takes_fp8 and setup.generation.rounds_result(shapes(problem)["up"], setup.tactic.up):
-        return ActivateAndRound(gating, problem.dtype)
-    return Activate(gating, problem.dtype, keep)
+    rounds = setup.generation.rounds_result(shapes(problem)["up"], setup.tactic.up)
+    kind = ActivateAndRound if rounds and not is_gemv(setup.tactic.down) else Activate
+    return kind(gating, problem.dtype, keep)

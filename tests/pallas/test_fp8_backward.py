@@ -59,27 +59,36 @@ def test_transposing_a_pair_of_weights_changes_no_value(interpret):
     assert_same_bits(jmoe.dequantize(joined, layout="out_in"), expected)
 
 
+SWAPPED = Tile(128, 128, 128, consumers=2, swapped=True)
+TURNS = dataclasses.replace(SWAPPED, turns=True)
+
+
 @pytest.mark.parametrize(
     ("interpret", "tile", "sizes", "widths"),
     [
-        pytest.param(True, Tile(96, 64, 128), [130, 0, 3], (128, 128), marks=SLOW),
+        pytest.param(True, SWAPPED, [130, 0, 3], (128, 256), marks=SLOW),
+        pytest.param(True, TURNS.unswapped(), [130, 0, 3], (128, 128), marks=SLOW),
         *(
             pytest.param(False, tile, [1, 0, 127, 128, 129, 900], (384, 640), marks=ON_GPU.marks)
-            for tile in (
-                Tile(96, 128, 128, 2),
-                Tile(128, 64, 128, 2, turns=True),
-                Tile(32, 64, 128),
-            )
+            for swapped in (SWAPPED, TURNS)
+            for tile in (swapped, swapped.unswapped())
         ),
     ],
 )
-def test_a_weight_gradient_has_a_scale_for_each_column_of_each_chunk(
+def test_a_weight_gradient_has_scales_along_the_columns_of_each_chunk(
     interpret, tile, sizes, widths
 ):
-    """The columns span 2^40, and the groups 2^30, which no shared scale could hold."""
+    """The columns span 2^40, and the groups 2^30, which no wider scale could hold.
+
+    The cotangent, on the tile's M side, varies by column, and the other factor by 32 columns.
+    """
     rng, ends = np.random.default_rng(0), np.cumsum(sizes)
     by_row = np.repeat(2.0 ** rng.integers(-15, 15, len(sizes)), sizes)[:, None]
-    by_col = [2.0 ** rng.integers(-20, 20, width) for width in widths]
+    runs = (1, 32) if tile.swapped else (32, 1)
+    by_col = [
+        np.repeat(2.0 ** rng.integers(-20, 20, width // run), run)
+        for width, run in zip(widths, runs, strict=True)
+    ]
     left, right = (
         (normal(rng, (ends[-1], len(gains))) * by_row * gains).astype("bfloat16")
         for gains in by_col
@@ -91,7 +100,10 @@ def test_a_weight_gradient_has_a_scale_for_each_column_of_each_chunk(
     @jax.jit
     def multiply(left, right, groups):
         target = Target(interpret, 2)
-        factors = (Columns.of(round_columns(rows, groups, target)) for rows in (left, right))
+        factors = (
+            Columns.of(round_columns(rows, groups, target, shared=run > 1))
+            for rows, run in zip((left, right), runs, strict=True)
+        )
         return weight_gradient(*factors, groups, tile, target, "float32")
 
     padded = np.pad(right, ((0, 5), (0, 0)), constant_values=np.nan)

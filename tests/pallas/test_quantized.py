@@ -24,6 +24,7 @@ from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.gemm.weights import Weights
 from jmoe.pallas.lora.tactic import AdaptedTactic, LowRank
 from jmoe.pallas.quant import fp4, fp8, integer
+from jmoe.pallas.quant.codecs import NIBBLE_CODECS
 from jmoe.pallas.quant.live_rows import LiveRows
 from jmoe.pallas.quant.round_rows import round_rows
 from jmoe.pallas.quant.scale_table import ScaleTable
@@ -36,10 +37,12 @@ from tests.layers import (
     assert_close,
     assert_forward,
     assert_same_bits,
+    assert_trained,
     call,
     make_case,
     normal,
     on_cpu,
+    train,
 )
 from tests.pallas.launches import MOST_EXPERTS, assert_fits_its_card
 from tests.pallas.test_intrinsics import run, target_for
@@ -111,10 +114,56 @@ def test_every_code_is_decoded_exactly(interpret, dtype):
         np.testing.assert_array_equal(result, wanted, str(scheme))
 
 
-def check_gemm(variant, tile, transposed, sizes, widths, interpret=False):
+@EVERYWHERE
+@pytest.mark.parametrize(("format", "largest"), [("int4", -2), ("mxfp4", 1)])
+def test_the_shortcut_is_exact_up_to_its_limit_and_infinite_past_it(interpret, format, largest):
+    """Every byte meets scales from 2^(largest - 59) to 2^(largest + 4)."""
+    codec, byte = NIBBLE_CODECS[format], np.arange(256, dtype=np.uint8)
+    codes, powers = np.stack([byte & 15, byte >> 4], 1), largest + 4 - np.int32(byte) * 5 % 64
+    scheme = Scheme(format, group=32, scale_dtype="bfloat16")
+    if format == "int4":
+        values, scales = np.float32(codes) - 8, np.float32(2.0**powers * (-1.0) ** byte * 1.9921875)
+    else:
+        values, scales = np.float32(codes.view(ml_dtypes.float4_e2m1fn)), np.float32(2.0**powers)
+
+    def body(table, outputs, _):
+        places = [2 * intrinsics.thread_index() + i for i in (0, 1)]
+        entries = intrinsics.pack([intrinsics.load(table, p) for p in places for _ in range(2)])
+        shortcut = codec.shortcut(scheme, codec.coefficients(scheme, [entries], jnp.bfloat16))
+        pairs = intrinsics.pack([place << 24 >> 24 for place in places])
+        results = codec.decode_small(scheme, pairs, shortcut), shortcut[0]
+        for out_gmem, result in zip(outputs, results, strict=True):
+            value = result.astype("float32")
+            intrinsics.assign(out_gmem, intrinsics.thread_index(), 0, value=value, where=True)
+
+    table, like = scales if format == "int4" else powers + 127, [np.zeros((128, 4), "f4")] * 2
+    found, gains = (a.reshape(256, 2) for a in run(body, table, like, interpret=interpret))
+    small = powers <= largest
+    np.testing.assert_array_equal(np.isfinite(gains[:, 0]), small)
+    expected = np.float32((values * scales[:, None]).astype("bfloat16"))
+    np.testing.assert_array_equal(found[small], expected[small])
+
+
+@pytest.mark.hopper
+@EVERYWHERE
+@pytest.mark.parametrize("variant", ["int4-32", "mxfp4"])
+def test_a_few_large_scales_among_small_ones(interpret, variant):
+    """Each step has warps that take the shortcut, or warps that cannot, or both."""
+
+    def enlarge(weight):
+        weight.scales[:, 3, 0] = weight.scales[:, 37, 5] = 131 if variant == "mxfp4" else 3
+        values = np.asarray(jmoe.Experts(weight, weight).prepare().w2.values)
+        return dataclasses.replace(weight, values=values, prepared=True)
+
+    check_gemm(variant, Tile(16, 64, 64), False, [5], (64, 192), interpret, enlarge)
+
+
+def check_gemm(
+    variant, tile, transposed, sizes, widths, interpret=False, edit=lambda weight: weight
+):
     """The experts around the others, whose scales adjoin theirs, have no rows and hold NaN."""
     (outputs, inputs), sizes = widths, np.int32([0, *sizes, 0])
-    weight = random_weight((len(sizes), outputs, inputs), **EVERY_VARIANT[variant])
+    weight = edit(random_weight((len(sizes), outputs, inputs), **EVERY_VARIANT[variant]))
     plain = np.float64(on_cpu(jmoe.dequantize)(weight))
     weight.scales[[0, -1]] = 255 if weight.format == "mxfp4" else np.nan
     rng, fp8_rows = np.random.default_rng(0), weight.scheme.rows and not transposed
@@ -206,6 +255,20 @@ def test_no_block_fp8_schedule_changes_a_bit_of_the_layer(gate, hidden):
     first, *others = (call(case, backend="pallas", tactic=tactic) for tactic in tactics)
     assert_forward(first, case)
     assert_same_bits(others, [first] * len(others))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("interpret", marks=pytest.mark.slow), pytest.param("pallas", marks=GPU)],
+)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_swapped_tile_rounds_the_hidden_rows_and_keeps_their_operands(backend, dtype):
+    case = make_case(70, model=256, hidden=128, count=1, router=jmoe.Router(1), dtype=dtype)
+    case, tactic = with_variants(case, "fp8_block", "fp8_block"), LayerTactic(SWAPPED, SWAPPED)
+    results = train(case, backend, tactic=tactic)
+    assert_trained(results, case)
+    assert_same_bits(results["y"], call(case, backend=backend, tactic=tactic))
 
 
 @pytest.mark.hopper

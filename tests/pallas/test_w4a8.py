@@ -9,6 +9,7 @@ import pytest
 
 import jmoe
 from jmoe.backends import BACKENDS
+from jmoe.pallas.gemm.tactic import LayerTactic
 from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.quant import fp4, integer
 from jmoe.pallas.simt import intrinsics
@@ -102,6 +103,16 @@ def test_a_layer_with_adapters_and_its_gradients(backend, w1, w2, gate):
     case = make_case(tokens, model=160, hidden=96, count=2, gate=gate, biases=True)
     case = with_adapters(with_variants(case, w1, w2), np.arange(tokens, dtype=np.int32) % 4 - 1)
     assert_trained(train(case, backend), case)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "backend", [pytest.param("interpret", marks=SLOW), pytest.param("pallas", marks=GPU)]
+)
+def test_two_consumers_with_a_gate_and_its_up_half_in_each_product(backend):
+    case = make_case(70, model=256, hidden=128, count=1, router=jmoe.Router(1))
+    case, tile = with_variants(case, "int4-128-w4a8", "mxfp4-w4a8"), Tile(96, 64, 128, consumers=2)
+    assert_forward(call(case, backend=backend, tactic=LayerTactic(tile, tile)), case)
 
 
 def test_the_xla_backend_rounds_the_activations():

@@ -69,7 +69,7 @@ def test_the_shipped_table_serves_the_benchmarks_cells_and_no_held_out_model():
         with device.target(device.H100):
             return jmoe.explain(functools.partial(trace_cell, Task(model, 16)))[0].source
 
-    assert source(STANDARD[0]) == source(STANDARD[3]._replace(format="int4")) == "shipped"
+    assert source(STANDARD[0]) == source(STANDARD[1]._replace(format="int4")) == "shipped"
     assert {source(model) for model in HELD_OUT} == {"heuristic"}
 
 

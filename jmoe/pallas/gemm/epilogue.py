@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,10 @@ class Slab(NamedTuple):
 class Epilogue(Protocol):
     """What a GEMM does with its product. An epilogue is a pytree of the arrays that it reads."""
 
-    breadth: ClassVar[int] = SLAB_COLS  # The columns of a row that eight threads should hold.
+    @property
+    def breadth(self) -> int:
+        """The columns of a row that eight threads should hold."""
+        return SLAB_COLS
 
     @property
     def product_dtype(self) -> str:
@@ -84,6 +87,11 @@ class Store(Epilogue):
     """Stores the product as it is."""
 
     dtype: str = static()
+
+    @property
+    def breadth(self) -> int:
+        """One cache line. With more, each store would fill only half of its sectors."""
+        return 128 // jnp.dtype(self.dtype).itemsize
 
     @property
     def product_dtype(self) -> str:
@@ -210,6 +218,9 @@ class Activate(Epilogue):
             for part, offset in zip(parts, self.gating.offsets, strict=True):
                 slab.store(outputs.pre_activation, part, offset, len(parts))
         hidden = elementwise.apply(self.gating.activation.function, *self.gating.operands(parts))
+        self._store(slab, hidden, outputs)
+
+    def _store(self, slab: Slab, hidden: Array, outputs: Hidden) -> None:
         if self.gating.gate == "interleaved":
             slab = slab._replace(col=slab.col >> 1)
         slab.store(outputs.values, hidden)
@@ -220,15 +231,18 @@ class Activate(Epilogue):
 class ActivateAndRound(Activate):
     """Stores the activation in block fp8, with the same bits that `round_rows` would give."""
 
-    breadth: ClassVar[int] = BLOCK
+    @property
+    def breadth(self) -> int:
+        return BLOCK
 
     def output_types(self, rows: int, width: int) -> Hidden:
-        return Hidden(*rounded_types(rows, width, BLOCK))
+        kept = super().output_types(rows, width).pre_activation
+        return Hidden(*rounded_types(rows, width, BLOCK), kept)
 
-    def finish(self, slab: Slab, parts: list[Array], fetched: None, outputs: Hidden) -> None:
+    def _store(self, slab: Slab, hidden: Array, outputs: Hidden) -> None:
         assert slab.width * ROW_THREADS == BLOCK
-        hidden = elementwise.apply(self.gating.activation.function, *parts).astype(self.dtype)
-        hidden = lax.optimization_barrier(hidden)  # This keeps the conversions in pairs.
+        # The barrier keeps the conversions in pairs.
+        hidden = lax.optimization_barrier(hidden.astype(self.dtype))
         hidden = intrinsics.select(slab.live, hidden.astype(jnp.float32), 0.0)
         piece = Piece(slab.row, slab.col, slab.live, hidden)
         piece.store((outputs.values, outputs.scales), piece.scale(BLOCK), BLOCK)

@@ -30,7 +30,8 @@ class Tile:
             the other's epilogue. Otherwise they cooperate on the same tokens of one wider tile.
         cluster: The blocks that split a tile's tokens and share its weights by multicast: 1 or 2.
         swapped: Whether tokens take the M side of the product. That suits block fp8, where a thread
-            then needs the scales of two tokens, and not those of a quarter of the tile.
+            then needs the scales of two tokens, and not those of a quarter of the tile. Cooperating
+            consumers then split the tile's tokens, and each takes its whole span.
     """
 
     rows: int
@@ -76,6 +77,11 @@ class Tile:
     def span(self) -> int:
         """The number of outputs in a tile, over all the consumers that share it."""
         return self.cols * self.sharers
+
+    def unswapped(self) -> "Tile":
+        """The tile that makes the same products as this swapped one, for the transposed result."""
+        cols = self.rows // self.sharers
+        return dataclasses.replace(self, rows=self.span, cols=cols, swapped=False)
 
     def roles(self) -> tuple[Array | int, Array | int]:
         """This consumer's team, and its place among the consumers that share a tile."""

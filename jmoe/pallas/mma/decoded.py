@@ -4,9 +4,10 @@ import abc
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jmoe.pallas.gemm.shape import Shape
 from jmoe.pallas.gemm.tile import Tile
@@ -24,6 +25,46 @@ from jmoe.quant.prepared import RUN
 from jmoe.quant.weight import weight_bits
 
 _ROOMY = 64 * 128  # Up to this many accumulators leave registers for a second set of codes.
+
+Picks = tuple[tuple[int, int | None], ...]  # As `ptx.from_quad` takes them.
+
+
+class _Decoder:
+    """Decodes operands with the entries that the threads of a quad have between them.
+
+    With `quick`, a warp whose scales are all small takes the codec's shortcut, if it has one.
+    """
+
+    def __init__(self, scheme: Scheme, entries: list[Array], dtype: Any, quick: bool) -> None:
+        self._scheme, self._dtype, self._codec = scheme, dtype, CODECS[scheme.format]
+        self._coefficients = self._codec.coefficients(scheme, entries, dtype)
+        self._shortcut: list[Array] = []
+        if quick and dtype == jnp.bfloat16:
+            self._shortcut = NIBBLE_CODECS[scheme.format].shortcut(scheme, self._coefficients)
+        if self._shortcut:
+            upper, lower = intrinsics.unpack(jnp.abs(self._shortcut[0].astype(jnp.float32)))
+            self._small = intrinsics.everywhere((upper < jnp.inf) & (lower < jnp.inf))
+        usual = self._shortcut or self._coefficients
+        self._usual = functools.cache(functools.partial(_from_quad, usual))
+
+    def start(self, pairs: Callable[[], Array], picks: Picks) -> Callable[[], Array]:
+        """Starts to gather the coefficients at `picks`, and returns the rest of the work."""
+        scheme, own = self._scheme, self._usual(picks)
+
+        def decode(coefficients: list[Array]) -> Array:
+            return self._codec.decode(scheme, pairs(), coefficients, self._dtype)
+
+        if not self._shortcut:
+            return functools.partial(decode, own)
+        return lambda: lax.cond(
+            self._small,
+            lambda: NIBBLE_CODECS[scheme.format].decode_small(scheme, pairs(), own),
+            lambda: decode(_from_quad(self._coefficients, picks)),
+        )
+
+
+def _from_quad(coefficients: list[Array], picks: Picks) -> list[Array]:
+    return [ptx.from_quad(each, picks) for each in coefficients]
 
 
 class _InRegisters(StoredWeights):
@@ -62,48 +103,51 @@ class DecodedWeights(_InRegisters):
     def _operands(
         self, run: TileRun, k: Array, slot: Array, places: list[Array], order: list[tuple[int, int]]
     ) -> Iterator[Array]:
-        codec, dtype, (_, col) = (
-            CODECS[self.scheme.format],
-            run.rows_smem.dtype,
-            ptx.fragment_origin(),
-        )
+        dtype, (_, col) = run.rows_smem.dtype, ptx.fragment_origin()
         group = min(self.scheme.group or run.tile.depth, run.tile.depth)
-        sharers = min(run.tile.depth // group, QUAD)
+        sharers, roomy = min(run.tile.depth // group, QUAD), run.height * run.tile.cols <= _ROOMY
+        lean = run.height * run.tile.cols * run.tile.consumers <= _ROOMY
+        quick = lean and self.scheme.prepared and run.steps.asynchronous
 
         @functools.cache
-        def prepared(block: int, turn: int) -> list[Array]:
-            """The coefficients of the thread's two rows, for the group that it takes this turn."""
+        def decoder(block: int, turn: int) -> _Decoder:
+            """The decoder for the thread's two rows, with the group that it takes this turn."""
             origin = places[block], ((col >> 1) & (sharers - 1)) * group
             offsets = [(down, turn * sharers * group) for down in (0, 8)]
-            entries = self._entries(run, k, slot, origin, offsets)
-            return codec.coefficients(self.scheme, entries, dtype)
+            return _Decoder(self.scheme, self._entries(run, k, slot, origin, offsets), dtype, quick)
 
         def fetch(first: int, block: int) -> Callable[[], Array]:
             """Starts an operand's loads, and returns the function that decodes it."""
             pairs = self._pairs(run, slot, places[block], first)
-            picks = [
+            picks = tuple(
                 (down // 8, (first + across) // group % sharers if sharers > 1 else None)
                 for down, across in ptx.fragment_offsets(SLAB_COLS)
-            ]
-            shared = prepared(block, first // (sharers * group))
-            own = [ptx.from_quad(each, picks) for each in shared]
-            return functools.partial(codec.decode, self.scheme, pairs, own, dtype)
+            )
+            return decoder(block, first // (sharers * group)).start(pairs, picks)
 
-        if run.height * run.tile.cols > _ROOMY:
+        if not roomy:
             return (fetch(*each)() for each in order)
         # An operand's loads are in flight while the one before it is decoded.
         fetched = itertools.chain(itertools.starmap(fetch, order), [None])
         return (decode() for decode, _ in itertools.pairwise(fetched) if decode)
 
-    def _pairs(self, run: TileRun, slot: Array, row: Array, first: int) -> Array:
-        """The thread's pairs of the operand whose inputs start at `first`."""
+    def _pairs(self, run: TileRun, slot: Array, row: Array, first: int) -> Callable[[], Array]:
+        """Loads the codes of the operand from input `first`. The result gives the thread's pairs.
+
+        That comes late so that LLVM can merge its shifts with those of the decoding.
+        """
         if self.scheme.prepared:
             words = ptx.load_words(run.weights_smem[0], slot, row, self._bytes(first))
-            pairs = [*map(intrinsics.unpack, NIBBLE_CODECS[self.scheme.format].separate(words))]
-            return intrinsics.pack([p[i + j] for i in (0, 2) for p in pairs for j in (0, 1)])
+            return functools.partial(_separated, self.scheme, words)
         offsets = [(down, first + across) for down, across in ptx.fragment_offsets(SLAB_COLS)]
         origin, size = (row, ptx.fragment_origin()[1]), weight_bits(self.scheme) // 4
-        return self._codes(run, slot, origin, offsets[::2], size)
+        pairs = self._codes(run, slot, origin, offsets[::2], size)
+        return lambda: pairs
+
+
+def _separated(scheme: Scheme, words: Array) -> Array:
+    pairs = [*map(intrinsics.unpack, NIBBLE_CODECS[scheme.format].separate(words))]
+    return intrinsics.pack([p[i + j] for i in (0, 2) for p in pairs for j in (0, 1)])
 
 
 class TransposedWeights(_InRegisters):

@@ -36,6 +36,10 @@ class Copier(Protocol):
 class Steps(Protocol):
     """The steps of one tile, as a generation runs them."""
 
+    @property
+    def asynchronous(self) -> bool:
+        """Whether a product runs on by itself. If not, a branch in the decoding would stall it."""
+
     def sum_products(self, run: "TileRun", operands: Operands) -> list[Array]:
         """Multiplies the operands by the staged rows, into [64 outputs, height] float32 blocks."""
 

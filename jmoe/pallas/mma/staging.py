@@ -25,7 +25,7 @@ from jmoe.pallas.mma import ptx
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.simt.launch import warpgroup_index
-from jmoe.pallas.simt.slab import ROW_THREADS, SLAB_ROWS, row_and_piece
+from jmoe.pallas.simt.slab import ROW_THREADS, row_and_piece, slab_places
 from jmoe.pallas.simt.warp import divide_up
 from jmoe.quant.format import Scheme
 
@@ -55,7 +55,7 @@ def unstaged_bytes(tile: Tile, groups: int, scheme: Scheme | None) -> int:
 class Share(NamedTuple):
     """A consumer's slabs of a unit of rows."""
 
-    tops: Sequence[Any]  # The first row of each slab.
+    rows: Sequence[tuple[Array, Array]]  # The thread's row of each, in the tile and as staged.
     cols: dict[int, Any]  # Maps a slab's first column in a part, as staged, to that in the tile.
     width: int  # The number of columns that each thread holds.
 
@@ -86,12 +86,13 @@ class Staging:
     def prefetch(self, work: Work, epilogue: Epilogue, term: Ref | None) -> None:
         """Prefetches into L2 what `unload` will read of the term and the epilogue's arrays."""
 
-        @pl.loop(0, divide_up(work.live_rows, self.tile.unit))
-        def _(unit: Array) -> None:
-            for slab, _ in self._slabs(work, unit, epilogue):
+        def visit(unit: Any) -> None:
+            for slab in self._slabs(work, self._share(unit, epilogue)):
                 for offset in () if term is None else self.offsets:
                     intrinsics.prefetch(term, slab.row, slab.col + offset, where=slab.live)
                 epilogue.prefetch(slab)
+
+        self._for_units(work, visit)
 
     def unload(
         self,
@@ -107,70 +108,69 @@ class Staging:
             offsets = () if term is None else self.offsets
             return [slab.load(term, slab.row, offset) for offset in offsets], epilogue.fetch(slab)
 
-        @pl.loop(0, divide_up(work.live_rows, self.tile.unit))
-        def _(unit: Array) -> None:
-            slabs, places = zip(*self._slabs(work, unit, epilogue), strict=True)
+        def visit(unit: Any) -> None:
+            slabs = self._slabs(work, share := self._share(unit, epilogue))
             fetched = [*map(fetch, slabs)]
-            values = self._transpose(product, unit, places, slabs[0].width)
+            values = self._transpose(product, unit, share)
             for slab, parts, (terms, operands) in zip(slabs, values, fetched, strict=True):
                 if terms:
                     parts = [part + own for part, own in zip(parts, terms, strict=True)]
                 epilogue.finish(slab, parts, operands, outputs)
 
+        self._for_units(work, visit)
+
+    def _for_units(self, work: Work, visit: Callable[[Any], None]) -> None:
+        pl.loop(0, divide_up(work.live_rows, self.tile.unit))(visit)
+
     def _rounded(self, blocks: list[Array]) -> list[Array]:
         in_planes = self.smem.dtype == _PLANE
         return blocks if in_planes else [block.astype(self.smem.dtype) for block in blocks]
 
-    def _transpose(
-        self, product: Product, unit: Array, places: Sequence[Any], width: int
-    ) -> list[list[Array]]:
-        """Passes a unit of rows through shared memory. Returns each part at each of `places`."""
-
-        def send(plane: Callable[[Array], Array]) -> list[list[Array]]:
-            def write(number: int) -> None:
-                self._write(number, [*map(plane, product[number])])
-
-            self._synchronise()  # Every thread has read what the buffer held before.
-            lax.switch(unit, [functools.partial(write, number) for number in range(len(product))])
-            self._synchronise()
-            return [self._read(row, first, width) for row, first in places]
-
+    def _transpose(self, product: Product, unit: Any, share: Share) -> list[list[Array]]:
+        """Passes a unit of rows through shared memory. Returns the parts of each of its slabs."""
+        send = functools.partial(self._send, product, unit, share)
         if self.smem.dtype != _PLANE:
             return send(lambda block: block)
         high, low = (send(functools.partial(_plane, shift)) for shift in (16, 0))
         return jax.tree.map(_joined, high, low)
 
-    def _synchronise(self) -> None:
-        intrinsics.sync_threads()
-
-    def _write(self, unit: int, blocks: list[Array]) -> None:
-        for number, block in enumerate(blocks):
-            ptx.store_transposed(self.smem, warpgroup_index(), number * MMA_M, block)
-
-    def _read(self, row: Array, first: int, width: int) -> list[Array]:
-        """The thread's piece of each part, from the slab that is staged at column `first`."""
-        owner, col = warpgroup_index(), first + row_and_piece()[1] * width
+    def _send(
+        self, product: Product, unit: Any, share: Share, plane: Callable[[Array], Array]
+    ) -> list[list[Array]]:
+        """`_transpose` for the 16 bits of each element that `plane` takes."""
+        owner, col = warpgroup_index(), row_and_piece()[1] * share.width
         starts = range(0, self.tile.cols, self.tile.cols // self.parts)
-        return [ptx.load_staged(self.smem, owner, row, col + s, width=width) for s in starts]
 
-    def _share(self, epilogue: Epilogue) -> Share:
+        def write(blocks: list[Array]) -> None:
+            for number, block in enumerate(blocks):
+                ptx.store_transposed(self.smem, owner, number * MMA_M, plane(block))
+
+        def read(row: Array, first: int) -> list[Array]:
+            load = functools.partial(ptx.load_staged, self.smem, owner, row, width=share.width)
+            return [load(first + col + start) for start in starts]
+
+        intrinsics.sync_threads()  # Every thread has read what the buffer held before.
+        lax.switch(unit, [functools.partial(write, blocks) for blocks in product])
+        intrinsics.sync_threads()
+        return [read(row, first) for (_, row), first in itertools.product(share.rows, share.cols)]
+
+    def _share(self, unit: Any, epilogue: Epilogue) -> Share:
         tile, (_, sharer) = self.tile, self.tile.roles()
-        breadth = min(tile.cols // self.parts, MMA_M)
-        firsts = range(0, tile.cols // self.parts, breadth)
-        cols = {first: first * tile.sharers + sharer * breadth for first in firsts}
-        return Share(range(0, tile.unit, SLAB_ROWS), cols, breadth // ROW_THREADS)
+        run = min(tile.cols // self.parts, MMA_M)  # The sharers take turns at so many columns.
+        firsts = range(0, tile.cols // self.parts, breadth := min(run, epilogue.breadth))
+        cols = {c: (c // run * tile.sharers + sharer) * run + c % run for c in firsts}
+        rows = [(unit * tile.unit + row, row) for row in slab_places(tile.unit)]
+        return Share(rows, cols, breadth // ROW_THREADS)
 
-    def _slabs(self, work: Work, unit: Array, epilogue: Epilogue) -> list[tuple[Slab, Any]]:
-        """Each of the consumer's slabs of a unit of rows, with the place that `_read` takes."""
-        (row, piece), (tops, cols, width) = row_and_piece(), self._share(epilogue)
-        origin = work.col_tile * (self.tile.span // self.parts) + piece * width
-        slabs = []
-        for top, (staged, first) in itertools.product(tops, cols.items()):
-            place, col = unit * self.tile.unit + top + row, origin + first
-            live = (place < work.live_rows) & (col < self.width)
-            slab = Slab(work.first_row + place, col, width, live)
-            slabs.append((slab, (top + row, staged)))
-        return slabs
+    def _slabs(self, work: Work, share: Share) -> list[Slab]:
+        origin = work.col_tile * (self.tile.span // self.parts) + row_and_piece()[1] * share.width
+        cols = [origin + first for first in share.cols.values()]
+        return [
+            Slab(
+                work.first_row + row, col, share.width, (row < work.live_rows) & (col < self.width)
+            )
+            for (row, _), col in itertools.product(share.rows, cols)
+        ]
 
 
 def _plane(shift: int, block: Array) -> Array:

@@ -42,6 +42,16 @@ class NibbleCodec(Codec, Protocol):
     def separate(self, words: Array) -> list[Array]:
         """For each pair of a prepared word, the words with that pair where `decode` takes it."""
 
+    def shortcut(self, scheme: Scheme, coefficients: list[Array]) -> list[Array]:
+        """The bfloat16 coefficients for `decode_small`, or none if the scheme has no shortcut.
+
+        The first is a scale times the factor that lifts a subnormal number. It is infinite if the
+        scale is not small, and only `decode` may then be used.
+        """
+
+    def decode_small(self, scheme: Scheme, pairs: Array, shortcut: list[Array]) -> Array:
+        """`decode` to bfloat16, with the same bits from one instruction less for each pair."""
+
     def to_e4m3(self, fours: Array, entries: list[Array]) -> tuple[Array, list[Array]]:
         """A word of e4m3 for the four low codes of each int32, and any factor on each of two rows.
 

@@ -66,13 +66,27 @@ def decode(scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) 
     A code fills the two lowest bits of that float's exponent, and the highest bit of its mantissa.
     """
     carrier = _carrier(scheme, dtype)
-    place = jnp.finfo(carrier).nmant - 1
-    words = pairs if scheme.prepared else _placed(pairs, place)
-    words &= (0x8000 | 7 << place) * 0x10001 - (1 << 32)
+    words = _lowered(scheme, pairs, carrier)
     if scheme.format == "mxfp4":
         return scaled(intrinsics.split(words, carrier, _lift(carrier)), coefficients[0])
     values = intrinsics.split(words, carrier, coefficients[0])  # The product is exact.
     return values if carrier == dtype else values.astype(jnp.float32)
+
+
+def shortcut(scheme: Scheme, coefficients: list[Array]) -> list[Array]:
+    """mxfp4's scale is small if it is at most 2. nvfp4's always is, so `decode` is the shortcut."""
+    return [coefficients[0] * _lift(jnp.bfloat16)] if scheme.format == "mxfp4" else []
+
+
+def decode_small(scheme: Scheme, pairs: Array, shortcut: list[Array]) -> Array:
+    return intrinsics.split(_lowered(scheme, pairs, jnp.bfloat16), jnp.bfloat16, *shortcut)
+
+
+def _lowered(scheme: Scheme, pairs: Array, carrier: Any) -> Array:
+    """Words whose halves are the codes' values over `_lift(carrier)`."""
+    place = jnp.finfo(carrier).nmant - 1
+    words = pairs if scheme.prepared else _placed(pairs, place)
+    return words & (0x8000 | 7 << place) * 0x10001 - (1 << 32)
 
 
 def _placed(pairs: Array, place: int) -> Array:

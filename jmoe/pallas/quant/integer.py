@@ -31,6 +31,24 @@ def separate(words: Array) -> list[Array]:
     return [words >> 4 * pair for pair in range(PAIRS)]
 
 
+def shortcut(scheme: Scheme, coefficients: list[Array]) -> list[Array]:
+    """A scale is small if it is under 1/2. Any zero point but 8 would make the term inexact."""
+    if scheme.zeros or not scheme.group:
+        return []
+    return [coefficients[0] * 2.0**64 * 2.0**65, coefficients[0] * -8]
+
+
+def decode_small(scheme: Scheme, pairs: Array, shortcut: list[Array]) -> Array:
+    """In bits 4 to 7 of a bfloat16, a code c stands for c * 2^-129."""
+    return intrinsics.split_and_add(_spread(scheme, pairs) << 4 & 0x00F000F0, *shortcut)
+
+
+def _spread(scheme: Scheme, pairs: Array) -> Array:
+    """Words whose halves start with an int4 code."""
+    # With 128 added, the low copy of a negative byte borrows nothing from the high one.
+    return pairs if scheme.prepared else pairs * 0x1001 + 128
+
+
 def to_e4m3(fours: Array, entries: list[Array]) -> tuple[Array, list[Array]]:
     """Three bits look up a value in each of two tables, and the fourth chooses between them."""
     halves = (e4m3_words(range(first, first + 8)) for first in (-8, 0))
@@ -53,8 +71,7 @@ def decode(scheme: Scheme, pairs: Array, coefficients: list[Array], dtype: Any) 
         return intrinsics.split(intrinsics.mask_and_flip(codes, mask, bases | flips), dtype)
 
     if scheme.format == "int4":
-        # With 128 added, the low copy of a negative byte borrows nothing from the high one.
-        values = raised(pairs if scheme.prepared else pairs * 0x1001 + 128, 0x000F000F)
+        values = raised(_spread(scheme, pairs), 0x000F000F)
         values -= coefficients[0] if scheme.zeros else (1 << info.nmant) + 8
     else:  # bfloat16 has room for seven bits only, so the eighth goes into what is subtracted.
         codes = (pairs & 0xFF) | (pairs << 8)

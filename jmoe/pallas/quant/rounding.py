@@ -21,6 +21,12 @@ def rounded_types(rows: int, width: int, group: int) -> tuple[Any, Any]:
     return jax.ShapeDtypeStruct((rows, width), E4M3), scales
 
 
+def joint_scale(vectors: list[Array], lanes: int) -> Array:
+    """The one scale for all of these thread vectors in each run of `lanes` threads."""
+    sizes = [size for values in vectors for size in intrinsics.unpack(jnp.abs(values))]
+    return across_lanes(jnp.maximum, sizes, lanes) * (1 / LARGEST)
+
+
 class Piece(NamedTuple):
     """A thread's `values` of a row, which are zero unless `live`.
 
@@ -34,8 +40,7 @@ class Piece(NamedTuple):
 
     def scale(self, group: int) -> Array:
         """The scale of the `group` columns that include this piece. One warp must hold them all."""
-        sizes = intrinsics.unpack(jnp.abs(self.values))
-        return across_lanes(jnp.maximum, sizes, group // len(sizes)) * (1 / LARGEST)
+        return joint_scale([self.values], group // self.values.shape[1])
 
     def store(self, outputs: tuple[Ref, Ref], scale: Array, group: int) -> None:
         """Stores the values divided by `scale`. The first thread of a group stores the scale."""

@@ -113,6 +113,10 @@ class Steps(NamedTuple):
     pipeline: Pipeline
     loads: Loads
 
+    @property
+    def asynchronous(self) -> bool:
+        return False
+
     def sum_products(self, run: TileRun, operands: Operands) -> list[Array]:
         """Multiplies the operands by the staged rows, into [64 outputs, height] blocks."""
         return self.multiply(run.tile, operands, run.rows_smem, run.height)

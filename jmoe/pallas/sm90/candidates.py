@@ -51,14 +51,14 @@ def _is_apt(problem: Problem, shape: Shape, tile: Tile) -> bool:
     """Whether a tile is worth ranking. A tile that is not may still be legal."""
     if problem.rank2 and shape.effort > 1 and tile.rows * tile.cols > 96 * 128:
         return False  # An epilogue that holds both a pre-activation and a term would spill.
-    if tile.swapped and shape.effort > 1:
-        return False  # Beside that epilogue, ptxas spills the sums of the main loop.
     most = (64 if shape.effort > 1 else 128) * 128
     if keeps_float32(problem, shape) and tile.rows * tile.cols > most:
         return False  # The epilogue would spill beside a product that stays in float32.
     most = (32 if weight_bits(shape.scheme) == 4 or shape.effort > 1 else 64) * 128
     if shape.fp8 and promotions(tile) > 1 and tile.rows * tile.cols > most:
         return False  # The main loop would spill beside the several products of a stage.
+    if shape.fp8 and weight_bits(shape.scheme) == 4 and tile.rows > 160:
+        return False  # So would one that converts its weights beside so tall a product.
     if (shape.inputs | shape.outputs) % SLAB_COLS and tile.rows > 160 and not shape.for_weights:
         return False  # It loads the most rows for its outputs, and odd widths make that slower.
     if tile.cluster > 1 and (tile.rows < 96 or problem.rows_per_expert <= tile.rows):
@@ -100,7 +100,8 @@ def illegal_tile(problem: Problem, shape: Shape, tile: Tile) -> str | None:
         return "taking turns needs two consumers"
     if tile.consumers == 4 and not (shape.decoded and tile.rows <= 64 and tile.cols == MMA_M):
         return f"four consumers are for decoded weights, at most 64 rows and cols={MMA_M}"
-    halves_adjoin = shape.decoded or (shape.layout == "out_in" and tile.sharers == 1)
+    in_registers = shape.decoded or weight_bits(shape.scheme) == 4
+    halves_adjoin = in_registers or (shape.layout == "out_in" and tile.sharers == 1)
     if tile.cols < shape.parts * MMA_M and not halves_adjoin:
         return "one wgmma holds a gate and an up half only for one consumer of out_in weights"
     if stage_count_of(problem, shape, tile) < 3:
@@ -109,13 +110,14 @@ def illegal_tile(problem: Problem, shape: Shape, tile: Tile) -> str | None:
 
 
 def _illegal_for_weights(tile: Tile, shape: Shape) -> str | None:
-    grain, depth = (32, FP8_DEPTH) if shape.fp8 else (MMA_M, MMA_M)
-    if tile.rows % grain or tile.depth != depth or tile.cluster > 1 or tile.swapped:
-        return (
-            f"this weight gradient takes rows in multiples of {grain}, depth={depth}, cluster=1 "
-            "and swapped=False"
-        )
-    if shape.fp8 and max(tile.rows, tile.span) > (narrow := min(shape.inputs, shape.outputs)):
+    if tile.cluster > 1:
+        return "a weight gradient takes cluster=1"
+    if not shape.fp8:
+        if tile.rows % MMA_M or tile.depth != MMA_M:
+            return f"this weight gradient takes rows in multiples of {MMA_M}, and depth={MMA_M}"
+    elif not tile.swapped:
+        return "a weight gradient in fp8 takes a swapped tile"
+    elif tile.span > (narrow := min(shape.inputs, shape.outputs)):
         return f"a tile is wider than the {narrow} columns of a factor"
     return None
 

@@ -36,7 +36,13 @@ class Rates(NamedTuple):
     stall: float = 1.1
     scales: float = 0.095  # The time that a stage waits for its scales, before any decoding.
     sliver: float = 1.2  # DRAM's slowdown for runs that are shorter than a cache line.
+    # What a short, wide tile of codes wastes on long rows that are not whole cache lines.
+    straddle: float = 1.35
     produce: float = 0.27  # The producer's time for a stage of fp8.
+    # In w4a8 a consumer converts a product's weights and only then multiplies. These are its rates
+    # of weights and of multiply-adds.
+    convert: float = 2.4e4
+    consume: float = 4.1e6
     alone: float = 1.25  # An fp8 step's slowdown where no other consumer's wgmmas fill its gaps.
     # An fp8 step's slowdown where a thread loads the block scales of a quarter of the tokens.
     columns: float = 1.08
@@ -105,6 +111,8 @@ def _step_time(shape: Shape, tile: Tile, height: float, rates: Rates) -> float:
     if shape.fp8:
         time *= rates.alone if tile.sharers == 1 else 1
         time *= rates.columns if shape.scaled_by_step and not tile.swapped else 1
+        if weight_bits(shape.scheme) == 4:
+            time = max(time, tile.cols * tile.depth * (1 / rates.convert + height / rates.consume))
         return max(time * (rates.coupled if tile.cluster > 1 else 1), rates.produce)
     if shape.decoded:
         decoded = tile.span * tile.depth * (2 if shape.transposed else 1)
@@ -132,6 +140,9 @@ def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
     tiles = groups * row_tiles * math.ceil(outputs / tile.span)
     reread = (rates.drift if shape.fp8 else rates.reread) * (1 - tile.cluster / row_tiles)
     waste = (1 + rates.burst * 2 / size / run + reread) * (rates.sliver if size * run < 128 else 1)
+    straddles = shape.decoded and not shape.transposed and size * inputs % 128 and inputs > 2048
+    if straddles and tile.rows <= 32 and tile.span > 128:
+        waste *= rates.straddle
     return _Load(tiles, math.ceil(inputs / tile.depth), height, moved, waste)
 
 

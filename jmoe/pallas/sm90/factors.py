@@ -13,15 +13,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jmoe.pallas.gemm.gradient_schedule import GradientSchedule, Task
 from jmoe.pallas.gemm.inputs import Columns
 from jmoe.pallas.gemm.tile import MMA_M, Tile
-from jmoe.pallas.masters.round_columns import chunk_of
-from jmoe.pallas.mma.coefficients import own_places
-from jmoe.pallas.mma.ptx import byte_stages, fragment_offsets
+from jmoe.pallas.masters.round_columns import SHARED_COLUMNS, chunk_of
+from jmoe.pallas.mma.ptx import byte_stages
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.simt.slab import SLAB_COLS, slab_places
 from jmoe.pallas.sm90 import ptx
-from jmoe.pallas.sm90.fp8 import Products, sum_scaled
 from jmoe.pallas.sm90.ring import Steps
+from jmoe.pallas.sm90.swapped import Side, sum_blocks
 
 # Waits until the slot for one of the tile's steps is free. It returns what `Ring.place` does.
 Acquire = Callable[[Array], tuple[Array, Array]]
@@ -107,19 +106,17 @@ class Fp8Factors:
                     plgpu.copy_gmem_to_smem(box, stages.at[slot], full.at[barrier])
 
     def multiply(self, tile: Tile, steps: Steps) -> list[Array]:
-        (left_smem, right_smem), places = self.smem, own_places(tile, 1)
+        """The factor on the M side has a scale for each column, and the other for each run."""
 
-        def scales_at(slot: Array, place: Array) -> Array:
-            own = {row: intrinsics.load(self.scales_smem[1], slot, place + row) for row in (0, 8)}
-            return intrinsics.pack([own[row] for row, _ in fragment_offsets(tile.rows)])
+        def side(index: int) -> Side:
+            def scales(k: Array, slot: Array, first: Any, count: int) -> list[Array]:
+                cols = [first + col for col in range(0, count, SHARED_COLUMNS)]
+                return [intrinsics.load(self.scales_smem[index], slot, col) for col in cols]
 
-        def products(k: Array, slot: Array) -> Products:
-            for block, scales in enumerate([scales_at(slot, place) for place in places]):
-                firsts = tile.first_output(block, tile.roles()[1]), 0
-                product = ptx.multiply_fp8(right_smem, left_smem, slot, firsts, tile.rows, 0)
-                yield [(product, [scales])]
+            return Side(self.smem[index], scales)
 
-        return sum_scaled(steps, products, self.scales_smem[0], len(places), tile.rows)
+        sides = (side(0), side(1)) if tile.swapped else (side(1), side(0))
+        return sum_blocks(tile, steps, *sides, steps.count * tile.depth)
 
 
 def _load_factor(

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jmoe.pallas.gemm.tile import MMA_M, Tile
 from jmoe.pallas.mma.coefficients import ByToken, own_places
@@ -14,11 +14,10 @@ from jmoe.pallas.mma.staged import TileRun
 from jmoe.pallas.mma.stored import StoredWeights
 from jmoe.pallas.quant.codecs import NIBBLE_CODECS
 from jmoe.pallas.simt import intrinsics
-from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.sm90 import ptx
 from jmoe.pallas.sm90.gather import promotions
 from jmoe.pallas.sm90.ptx import FP8_DEPTH
-from jmoe.pallas.sm90.ring import Steps
+from jmoe.pallas.sm90.swapped import Side, sum_blocks
 from jmoe.quant.format import Scheme
 
 # For each block, its products of 128 inputs that are in flight, each with the weights' scales.
@@ -47,8 +46,7 @@ class Fp8Weights(StoredWeights):
             by_token = ByToken(run.height, run.work, load)
 
         products = functools.partial(self._products, run, places=places)
-        shape = len(places), run.height
-        blocks = by_output(sum_scaled(run.steps, products, run.row_scales_smem, *shape))
+        blocks = by_output(_sum_scaled(run, products))
         return by_token.times(blocks) if by_token else blocks
 
     def _products(self, run: TileRun, k: Array, slot: Array, places: list[Array]) -> Products:
@@ -64,28 +62,15 @@ class Fp8Weights(StoredWeights):
             yield [(ptx.multiply_fp8(*stages, slot, firsts, run.height, i), own[i]) for i in runs]
 
     def _multiply_swapped(self, run: TileRun) -> list[Array]:
-        """The product as [64 tokens, outputs] blocks. A consumer's outputs adjoin in the stage."""
-        cols, (row, _) = run.tile.cols, fragment_origin()
-        first, offsets = run.tile.roles()[1] * cols, fragment_offsets(cols)
-        stages = run.rows_smem, run.weights_smem[0]
+        def token_scales(k: Array, slot: Array, row: Array, _: int) -> list[Array]:
+            return [intrinsics.load(run.row_scales_smem, slot, row, 0)]
 
-        def add(k: Array, slot: Array, top: int, total: Array) -> Array:
-            [by_half] = self._entries(run, k, slot, (first, 0), [(0, 0), (MMA_M, 0)])
-            scales = {}
-            for down in 0, 8:
-                own = intrinsics.load(run.row_scales_smem, slot, row + (top + down), 0)
-                scales[down] = intrinsics.unpack(by_half * own)
-            product = ptx.multiply_fp8(*stages, slot, (top, first), cols, 0)
-            scale = intrinsics.pack([scales[down][col // MMA_M] for down, col in offsets])
-            # Without the barrier, LLVM would put off this sum and hold both products at once.
-            return lax.optimization_barrier(total + ptx.finished(product) * scale)
+        def weight_scales(k: Array, slot: Array, first: int, count: int) -> list[Array]:
+            offsets = [(down, 0) for down in range(0, count, MMA_M)]
+            return intrinsics.unpack(*self._entries(run, k, slot, (jnp.int32(first), 0), offsets))
 
-        def step(k: Array, slot: Array, totals: list[Array]) -> list[Array]:
-            upper, add_lower = add(k, slot, 0, totals[0]), functools.partial(add, k, slot, MMA_M)
-            # The branch also keeps ptxas from overlapping the two products, which would spill.
-            return [upper, lax.cond(run.work.live_rows > MMA_M, add_lower, lambda t: t, totals[1])]
-
-        return _add_up(run.steps, step, 2, cols)
+        sides = Side(run.rows_smem, token_scales), Side(run.weights_smem[0], weight_scales)
+        return sum_blocks(run.tile, run.steps, *sides, run.work.live_rows)
 
 
 class NibbleWeights(Fp8Weights):
@@ -112,23 +97,18 @@ class NibbleWeights(Fp8Weights):
         return ([start(place, i) for i in range(promotions(run.tile))] for place in places)
 
 
-def sum_scaled(
-    steps: Steps,
-    products: Callable[[Array, Array], Products],
-    row_scales_smem: Ref | None,
-    blocks: int,
-    height: int,
-) -> list[Array]:
+def _sum_scaled(run: TileRun, products: Callable[[Array, Array], Products]) -> list[Array]:
     """Sums the scaled `products(k, slot)` of all the steps into [64, height] blocks."""
+    blocks = run.tile.cols // MMA_M
 
     def step(k: Array, slot: Array, totals: list[Array]) -> list[Array]:
         shared: list[Array] = []
         for block, started in enumerate(products(k, slot)):
             # The rows' scales are loaded while the tensor cores work.
-            if block == 0 and row_scales_smem is not None:
+            if block == 0 and run.row_scales_smem is not None:
                 # Without this barrier, the compiler would hold up the wgmmas.
                 intrinsics.sync_threads("warp")
-                shared = ptx.load_columns(row_scales_smem, slot, height)
+                shared = ptx.load_columns(run.row_scales_smem, slot, run.height)
                 if blocks == 1:  # No later wgmma proves that every warp has finished these loads.
                     intrinsics.sync_threads()
             for i, (product, own) in enumerate(started):
@@ -137,10 +117,4 @@ def sum_scaled(
                 totals[block] += ptx.finished(product) * scale
         return totals
 
-    return _add_up(steps, step, blocks, height)
-
-
-def _add_up(steps: Steps, step: Callable[..., list[Array]], count: int, width: int) -> list[Array]:
-    """Folds `step` over `count` thread vectors, and returns them as [64, width] blocks."""
-    zeros = intrinsics.zeros(width // 2)
-    return [*map(fragment, steps.fold(step, [zeros] * count))]
+    return [*map(fragment, run.steps.fold(step, [intrinsics.zeros(run.height // 2)] * blocks))]

@@ -14,14 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas.gemm.inputs import GemmInputs
 from jmoe.pallas.gemm.schedule import Schedule, Work, most_row_tiles
 from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.mma.compute import finish_tail, tile_product
 from jmoe.pallas.mma.staged import StagedWeights, TileRun
-from jmoe.pallas.mma.staging import Staging, staging_type
+from jmoe.pallas.mma.staging import staging_type
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.simt.launch import Target, launch
@@ -33,7 +32,7 @@ from jmoe.pallas.sm90.dense import StripWeights, needs_strips
 from jmoe.pallas.sm90.gather import gatherer, row_stages_type
 from jmoe.pallas.sm90.ring import Ring, Steps, specialise
 from jmoe.pallas.sm90.stages import kind_of, stage_count
-from jmoe.pallas.sm90.swapped import SwappedStaging
+from jmoe.pallas.sm90.swapped import staging_of
 
 
 class _Scratch(NamedTuple):
@@ -41,7 +40,7 @@ class _Scratch(NamedTuple):
 
     weights_smem: Any
     rows_smem: tuple[Ref, Ref | None]
-    staging: tuple[Ref, Ref | None]  # The epilogue's buffer, and a barrier for a swapped tile.
+    staging_smem: Ref
     tables: tuple[Ref, Ref]
     ring: Ring
 
@@ -74,11 +73,10 @@ def gemm(inputs: GemmInputs, tile: Tile, target: Target, name: str, holds: Any =
             lean=rows.scales is not None,
         )
 
-    meeting = plgpu.Barrier(num_arrivals=tile.consumers) if tile.swapped else None
     scratch = _Scratch(
         kind(**vars(weights)).stages_type(tile, stages),
         row_stages_type(rows, tile, stages),
-        (staging_type(tile, epilogue.product_dtype), meeting),
+        staging_type(tile, epilogue.product_dtype),
         (groups.table_type(), groups.table_type()),
         Ring.of(stages, arrivals, tile.consumers, tile.teams),
     )
@@ -167,9 +165,7 @@ class _Block:
     def _compute_tile(self, turn: Array) -> None:
         tile, inputs, scratch, weights = self.tile, self.inputs, self.scratch, self.weights
         work = self.schedule.work(turn)
-        staging_smem, meeting = scratch.staging
-        layout = tile, staging_smem, weights.offsets, weights.width
-        staging = SwappedStaging(*layout, meeting) if tile.swapped else Staging(*layout)
+        staging = staging_of(tile)(tile, scratch.staging_smem, weights.offsets, weights.width)
         steps = Steps(scratch.ring, turn * self.steps, self.steps, tile.roles()[0])
 
         def multiply(height: int) -> list[Array]:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,8 @@ class Ring:
 @dataclasses.dataclass(frozen=True)
 class Steps:
     """The `count` steps of one tile, from step `first` on, as a consumer in `team` runs them."""
+
+    asynchronous: ClassVar[bool] = True
 
     ring: Ring
     first: Array

@@ -16,13 +16,14 @@ from jmoe.pallas.gemm.gradient_schedule import GradientInputs, GradientSchedule,
 from jmoe.pallas.gemm.inputs import Columns
 from jmoe.pallas.gemm.schedule import Groups
 from jmoe.pallas.gemm.tile import Tile
-from jmoe.pallas.mma.staging import Staging, staging_type
+from jmoe.pallas.mma.staging import staging_type
 from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.simt.launch import Target, launch
 from jmoe.pallas.simt.warp import divide
 from jmoe.pallas.sm90.factors import DenseFactors, Fp8Factors
 from jmoe.pallas.sm90.ring import Ring, Steps, specialise
 from jmoe.pallas.sm90.stages import gradient_stage_count
+from jmoe.pallas.sm90.swapped import staging_of
 
 
 class _Scratch(NamedTuple):
@@ -102,7 +103,7 @@ class _Block:
     def multiply(self, task: Task, turn: Array, first_step: Array) -> None:
         """Computes and stores one tile, if it belongs to this consumer's team."""
         tile, (team, _) = self.tile, self.tile.roles()
-        staging = Staging(tile, self.scratch.staging_smem, (0,), self.out_gmem.shape[1])
+        staging = staging_of(tile)(tile, self.scratch.staging_smem, (0,), self.out_gmem.shape[1])
 
         def run() -> None:
             steps = Steps(self.scratch.ring, first_step, task.steps, team)

@@ -12,7 +12,7 @@ a twin in plain Pallas for the interpreter, and a GPU test holds each pair equal
 """
 
 from jmoe.pallas.simt.intrinsics.architecture import call_for
-from jmoe.pallas.simt.intrinsics.codes import mask_and_flip, pick_bytes, split
+from jmoe.pallas.simt.intrinsics.codes import mask_and_flip, pick_bytes, split, split_and_add
 from jmoe.pallas.simt.intrinsics.interpreter import interpret
 from jmoe.pallas.simt.intrinsics.memory import (
     assign,
@@ -36,6 +36,7 @@ from jmoe.pallas.simt.intrinsics.primitive import (
 from jmoe.pallas.simt.intrinsics.runs import Runs, gather_run
 from jmoe.pallas.simt.intrinsics.threads import (
     approximate,
+    everywhere,
     interleave,
     match,
     meet,
@@ -67,6 +68,7 @@ __all__ = [
     "approximate",
     "assign",
     "call_for",
+    "everywhere",
     "follow_previous_kernel",
     "gather_run",
     "increment",
@@ -85,6 +87,7 @@ __all__ = [
     "select",
     "shuffle",
     "split",
+    "split_and_add",
     "store",
     "sync_threads",
     "targets_sm",

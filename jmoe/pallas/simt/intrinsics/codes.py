@@ -107,3 +107,22 @@ def split(words: Array, dtype: Any, factors: Any = None) -> Array:
         return _split(words, dtype, factors)
     values = _split(e4m3_to_halves(_spread_bytes(words)), jnp.float16, E4M3_LIFT)
     return values if factors is None else values * factors
+
+
+def _split_and_add_twin(words: Array, factors: Array, terms: Array) -> Array:
+    steps = lax.bitcast_convert_type(words, jnp.uint16).reshape(len(words), -1).astype(jnp.float32)
+    info = jnp.finfo(jnp.bfloat16)
+    unit = lax.optimization_barrier(jnp.float32(factors) * 2.0**info.minexp) * 2.0**-info.nmant
+    return (steps * unit + jnp.float32(terms)).astype(jnp.bfloat16)
+
+
+@with_twin(_split_and_add_twin)
+def split_and_add(words: Array, factors: Array, terms: Array) -> Array:
+    """`split(words, bfloat16, factors) + terms` with one rounding, for halves under 256."""
+
+    def build(values: ir.Value) -> list[ir.Value]:
+        return [llvm.bitcast(ir.VectorType.get(words.shape[1:], int_type()), values)]
+
+    result = value_type(jnp.int32, words.shape[1])
+    pairs = (emit(build, each, results=[result], pure=True)[0] for each in (factors, terms))
+    return split(_each_word("fma.rn.bf16x2 $0, $1, $2, $3;", words, *pairs), jnp.bfloat16)

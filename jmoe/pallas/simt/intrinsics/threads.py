@@ -160,6 +160,16 @@ def warp_reduce(op: Literal["min", "max"], value: Array) -> Array:
     return emit(build, value, results=[value_type(jnp.int32)])[0]
 
 
+@with_twin(jnp.all)
+def everywhere(condition: Array) -> Array:
+    """Whether a condition holds in the whole warp, and in the interpreter the whole warpgroup."""
+
+    def build(condition: ir.Value) -> Sequence[ir.Value]:
+        return ptx("vote.sync.all.pred $0, $1, -1;", condition, results=[int_type(1)])
+
+    return emit(build, condition, results=[value_type(jnp.bool_)])[0]
+
+
 def _match_twin(value: Array) -> tuple[Array, Array]:
     equal = _by_warp(value)[:, :, None] == _by_warp(value)[:, None, :]
     before, total = (mask.sum(2, dtype=jnp.int32) for mask in (jnp.tril(equal, -1), equal))

@@ -4,7 +4,7 @@ They are built as those of `simt.intrinsics` are, and each has a twin for the in
 """
 
 from jmoe.pallas.sm90.ptx.fp8 import FP8_DEPTH, finished, multiply_fp8, multiply_words, word_offsets
-from jmoe.pallas.sm90.ptx.fragments import load_columns, store_half, sum_products
+from jmoe.pallas.sm90.ptx.fragments import load_columns, store_halves, sum_products
 from jmoe.pallas.sm90.ptx.tiles import (
     BOX_ROWS,
     SWIZZLED,
@@ -32,7 +32,7 @@ __all__ = [
     "mark_last_copy_streamed",
     "multiply_fp8",
     "multiply_words",
-    "store_half",
+    "store_halves",
     "sum_products",
     "word_offsets",
 ]

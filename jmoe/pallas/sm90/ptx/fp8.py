@@ -83,7 +83,11 @@ def _multiply_words_twin(words: Array, right: Ref, slot: Array, width: int, run:
 
 @with_twin(_multiply_words_twin)
 def multiply_words(words: Array, right: Ref, slot: Array, width: int, run: int) -> Array:
-    """`multiply_fp8` for an `a` in registers, as int32s in the order of `word_offsets`."""
+    """`multiply_fp8` for an `a` in registers, as int32s in the order of `word_offsets`.
+
+    `words` must not be a loop's carry that is updated before `finished`. ptxas would then reuse
+    their registers while the tensor cores still read them, and give no warning.
+    """
     count, pitch = width // 2, right.shape[2]
 
     def operands(k: int) -> tuple[str, str]:

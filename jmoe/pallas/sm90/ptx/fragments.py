@@ -18,7 +18,7 @@ from jmoe.pallas.mma.ptx.products import permuted
 from jmoe.pallas.simt.intrinsics.memory import registers
 from jmoe.pallas.simt.intrinsics.primitive import (
     THREADS,
-    WARP,
+    WARPS,
     Ref,
     base_address,
     constant,
@@ -97,22 +97,26 @@ def sum_products(fold: Callable, terms: Terms, count: int, width: int) -> list[A
     return pl.run_scoped(run, *[plgpu.ACC((64, width), jnp.float32)] * count)
 
 
-def _store_half_twin(staging: Ref, owner: Array, half: int, block: Array) -> None:
-    staging[owner] = jnp.split(block, 2)[half]
+def _store_halves_twin(staging: Ref, owner: Array, half: int, block: Array) -> None:
+    rows = block.reshape(WARPS, 2, 8, -1)[:, half]
+    staging[owner, :, : block.shape[1]] = rows.reshape(8 * WARPS, -1)
 
 
-@with_twin(_store_half_twin)
-def store_half(staging: Ref, owner: Array, half: int, block: Array) -> None:
-    """Like `store_transposed`, but stores the block's upper or lower 32 rows untransposed."""
+@with_twin(_store_halves_twin)
+def store_halves(staging: Ref, owner: Array, half: int, block: Array) -> None:
+    """Stores the upper or lower 8 rows that warp w has of a 16-bit fragment, from row 8 * w on.
+
+    Only `load_staged` can read them back.
+    """
     (_, height, pitch), thread = staging.shape, thread_index()
-    row = (thread & 15) + ((thread & WARP) >> 1)
-    first = (owner * height + row) * pitch + permuted(row, (thread & 16) >> 1)
+    row = (thread >> 5) * 8 + (thread & 7)  # Lane l addresses row l % 8 of matrix l // 8.
+    first = (owner * height + row) * pitch + permuted(row, thread & 24)
 
-    def build(shared: ir.Value, offset: ir.Value, where: ir.Value, registers: Any) -> None:
+    def build(shared: ir.Value, offset: ir.Value, registers: Any) -> None:
         start = arith.addi(base_address(shared), offset)
-        words = map(functools.partial(llvm.bitcast, int_type()), registers.flat)
+        words = map(functools.partial(llvm.bitcast, int_type()), registers.flat[half::2])
         for i, four in enumerate(itertools.batched(words, 4)):
-            text = "@$0 stmatrix.sync.aligned.m8n8.x4.shared.b16 [$1], {$2, $3, $4, $5};"
-            ptx(text, where, arith.xori(start, constant(32 * i)), *four)
+            text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
+            ptx(text, arith.xori(start, constant(64 * i)), *four)
 
-    emit(build, staging, 2 * first, thread >> 6 == half, block)
+    emit(build, staging, 2 * first, block)
