@@ -141,7 +141,7 @@ def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
     reread = (rates.drift if shape.fp8 else rates.reread) * (1 - tile.cluster / row_tiles)
     waste = (1 + rates.burst * 2 / size / run + reread) * (rates.sliver if size * run < 128 else 1)
     straddles = shape.decoded and not shape.transposed and size * inputs % 128 and inputs > 2048
-    if straddles and tile.rows <= 32 and tile.span > 128:
+    if straddles and height < 40 and tile.span > 128:
         waste *= rates.straddle
     return _Load(tiles, math.ceil(inputs / tile.depth), height, moved, waste)
 
