@@ -27,7 +27,7 @@ CASES = *(Case("decode", count) for count in (1, 8, 32, 128)), Case("prefill", 1
 PROFILED = CASES[0], CASES[2], CASES[4]
 ROUNDS = 3
 # Stock is credited with the best of its default and these, which come with vLLM or are easy to add.
-BACKENDS = {"fp8_block": ["deep_gemm"], "int4": ["marlin"], "mxfp4": ["humming"]}
+BACKENDS = {"fp8_block": "deep_gemm", "int4": "marlin", "mxfp4": "humming"}
 # These start one after another, to time the start-up. The last finds the second's cache on disk.
 ALONE = "stock-alone", "jmoe-cold", "jmoe-warm"
 _ENVIRONMENT = {
@@ -128,6 +128,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.serve", description=__doc__)
     add = parser.add_argument
     add("--formats", type=formats, default=FORMATS, help="a comma-separated list")
+    add("--skip", nargs="+", default=[], choices=BACKENDS.values(), help="stock's other backends")
     add("--layers", type=int, default=4, help="the layers that have weights of their own")
     add("--repeats", type=int, default=12, help="how often a pass goes through those layers")
     add("--engine", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
@@ -149,8 +150,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return side
 
         def race(format: str) -> list[Side]:
-            others = (spawn(format, f"stock-{name}", name) for name in BACKENDS.get(format, ()))
-            return [spawn(format, "stock"), *others, spawn(format, "jmoe")]
+            name = BACKENDS.get(format)
+            other = [spawn(format, f"stock-{name}", name)] if name not in (None, *args.skip) else []
+            return [spawn(format, "stock"), *other, spawn(format, "jmoe")]
 
         # All of them import vLLM at once. They take no GPU memory until they are started.
         races = [*map(race, args.formats)]

@@ -73,7 +73,7 @@ def _load_twin(ref: Ref, *index: Any, where: Any = True, width: int | None = Non
 
 @with_twin(_load_twin)
 def load(ref: Ref, *index: Any, where: Any = True, width: int | None = None) -> Array:
-    """`ref[index]`, or the aligned run of `width` floats or uint16s from there.
+    """`ref[index]`, or the aligned run of `width` floats, uint16s or int32s from there.
 
     Floats come as float32. Integers and booleans come as int32, saturated rather than wrapped. A
     thread whose `where` is false reads nothing, and gets zero.
@@ -255,7 +255,7 @@ def _widen(words: Sequence[ir.Value], dtype: Any, width: int | None) -> ir.Value
         return value if bits == 32 else (arith.extf if bits < 32 else arith.truncf)(wanted, value)
     if width:
         value = llvm.bitcast(ir.VectorType.get((width,), int_type(bits)), raw)
-        return arith.extui(ir.VectorType.get((width,), int_type()), value)
+        return value if bits == 32 else arith.extui(ir.VectorType.get((width,), int_type()), value)
     value, signed = llvm.bitcast(int_type(bits), raw), jnp.issubdtype(dtype, jnp.signedinteger)
     if bits < 32:
         return (arith.extsi if signed else arith.extui)(int_type(), value)
