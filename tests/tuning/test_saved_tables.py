@@ -5,6 +5,7 @@ test here fails, a change has orphaned every table like it.
 """
 
 import functools
+import itertools
 import json
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 import jmoe
-from bench.models import HELD_OUT, STANDARD, Task
+from bench.models import HELD_OUT, STANDARD, TOKENS, Task
 from bench.tactics import trace_cell
 from jmoe import activations, device
 from jmoe.backends import BACKENDS
@@ -65,11 +66,12 @@ def scheme_named(name):
 
 
 def test_the_shipped_table_serves_the_benchmarks_cells_and_no_held_out_model():
-    def source(model):
+    def source(model, tokens=16):
         with device.target(device.H100):
-            return jmoe.explain(functools.partial(trace_cell, Task(model, 16)))[0].source
+            return jmoe.explain(functools.partial(trace_cell, Task(model, tokens)))[0].source
 
-    assert source(STANDARD[0]) == source(STANDARD[1]._replace(format="int4")) == "shipped"
+    cells = itertools.product([STANDARD[0], STANDARD[3]._replace(format="int4")], TOKENS)
+    assert {source(*cell) for cell in cells} == {"shipped"}
     assert {source(model) for model in HELD_OUT} == {"heuristic"}
 
 
