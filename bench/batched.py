@@ -22,7 +22,7 @@ from bench.__main__ import listed, positive
 from bench.checks import check
 from bench.formats import BLOCK, FP8, Quantized
 from bench.models import SHARE, Model
-from bench.results import tabulate
+from bench.results import as_they_come, tabulate
 from bench.sides import SIDES
 
 CALLS = 4
@@ -110,7 +110,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.pack:
             pack.activate([args.pack], Path(scratch))
         names = [name for name in ("jmoe", "deepgemm") if not SIDES[name].lacks()]
-        rows = [measure(make_batch(SHARE, count, args.padding), names) for count in args.counts]
+        batches = (make_batch(SHARE, count, args.padding) for count in args.counts)
+        rows = as_they_come(measure(batch, names) for batch in batches)
     print(f"Microseconds on {torch.cuda.get_device_name()}.\n\n{tabulate(rows)}")
 
 

@@ -24,7 +24,7 @@ from bench.__main__ import UNSTORABLE, listed, one_of, positive
 from bench.checks import check
 from bench.limits import measure_limits
 from bench.models import FORMATS, Model, find_whole_models
-from bench.results import tabulate
+from bench.results import as_they_come, tabulate
 from bench.sides import JMOE
 from bench.workloads import Case
 from torch_bridge import to_jax, to_torch
@@ -126,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("this needs a CUDA GPU, and torch finds none")
     rate = measure_limits().bytes_read
     cells = itertools.product(models, args.tokens)
-    rows = [row for model, tokens in cells for row in measure(model, tokens, rate)]
+    rows = as_they_come(row for model, tokens in cells for row in measure(model, tokens, rate))
     print(f"Microseconds per layer on {torch.cuda.get_device_name()}.\n\n{tabulate(rows)}")
 
 

@@ -1,7 +1,8 @@
 """Reading a run's results: its sections, and the ratios of times within a cell."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 
 from bench.models import HELD_OUT, Model
 from bench.runner import Record
@@ -17,6 +18,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         [first.ljust(widths[0]), *map(str.rjust, others, widths[1:])] for first, *others in lines
     )
     return "\n".join(f"| {' | '.join(line)} |" for line in padded)
+
+
+def as_they_come[R: Mapping[str, object]](rows: Iterable[R]) -> list[R]:
+    """Also shows each row on stderr, so that a run that is stopped loses none."""
+    done = []
+    for row in rows:
+        print(", ".join(f"{name}: {value}" for name, value in row.items()), file=sys.stderr)
+        done.append(row)
+    return done
 
 
 def tabulate(rows: Sequence[Record]) -> str:
