@@ -138,16 +138,16 @@ class Staging:
         self, product: Product, unit: Any, share: Share, plane: Callable[[Array], Array]
     ) -> list[list[Array]]:
         """`_transpose` for the 16 bits of each element that `plane` takes."""
-        owner, col = warpgroup_index(), row_and_piece()[1] * share.width
         starts = range(0, self.tile.cols, self.tile.cols // self.parts)
 
         def write(blocks: list[Array]) -> None:
             for number, block in enumerate(blocks):
-                ptx.store_transposed(self.smem, owner, number * MMA_M, plane(block))
+                ptx.store_transposed(self.smem, warpgroup_index(), number * MMA_M, plane(block))
 
         def read(row: Array, first: int) -> list[Array]:
+            owner, col = warpgroup_index(), first + row_and_piece()[1] * share.width
             load = functools.partial(ptx.load_staged, self.smem, owner, row, width=share.width)
-            return [load(first + col + start) for start in starts]
+            return [load(col + start) for start in starts]
 
         intrinsics.sync_threads()  # Every thread has read what the buffer held before.
         lax.switch(unit, [functools.partial(write, blocks) for blocks in product])

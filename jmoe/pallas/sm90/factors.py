@@ -116,7 +116,8 @@ class Fp8Factors:
             return Side(self.smem[index], scales)
 
         sides = (side(0), side(1)) if tile.swapped else (side(1), side(0))
-        return sum_blocks(tile, steps, *sides, steps.count * tile.depth)
+        # Every row is live, but with a constant to say so ptxas would drop the loop's branches.
+        return sum_blocks(tile, steps, *sides, live_rows=steps.count * tile.depth)
 
 
 def _load_factor(
