@@ -153,6 +153,15 @@ def test_what_the_gemv_cannot_run_gets_a_gemm(make, options, reason):
         launches_of(case, tactic=tactic, **options)
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_unprepared_weights_run_the_tactic_of_prepared_ones_without_spilling(format):
+    """A table has one entry for both."""
+    case = real_case(STANDARD[5]._replace(format=format), 1)
+    tactic = LayerTactic(Tile(1, 16, 512), Tile(1, 16, 512))
+    compiled = compile_for("H100", functools.partial(call, tactic=tactic), case)
+    assert set(compiled.spills.values()) == {0} and max(compiled.registers) <= 128
+
+
 @pytest.mark.parametrize("format", ["bf16", "fp8_block", "mxfp4"])
 def test_four_warpgroups_fit_an_sm(format):
     """The grid is sized for that, so a block with more registers would leave a second wave."""

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.gemv import ptx
-from jmoe.pallas.gemv.lines import Line, piece_inputs, stretch_inputs
+from jmoe.pallas.gemv.lines import Line, most_stretches, piece_inputs, stretch_inputs
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import QUAD, QUADS, WARPS, Ref
 from jmoe.pallas.simt.launch import warpgroup_index
@@ -57,7 +57,7 @@ def scratch_types(tile: Tile) -> tuple[Ref, Ref | None]:
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """A block on its `turn`. The warps deal out the stretches in batches of `tile.depth` inputs.
+    """A block on its `turn`. The warps deal out the stretches in batches.
 
     Attributes:
         early: Whether the block loads its first weights before it waits for the previous kernel.
@@ -81,7 +81,8 @@ class Block:
         """Adds the thread's share of the terms to its `totals`."""
         lines, count, term = terms
         length, warps = stretch_inputs(self.scheme), WARPS * self.tile.consumers
-        stretches, batch = pl.cdiv(self.rows_gmem.shape[1], length), self.tile.depth // length
+        stretches = pl.cdiv(self.rows_gmem.shape[1], length)
+        batch = min(self.tile.depth // length, most_stretches(self.scheme, self.rows_gmem.dtype))
 
         def add_batch(step: Array, totals: list[Array]) -> list[Array]:
             first = (step * warps + warpgroup_index() * WARPS + warp_and_lane()[0]) * batch

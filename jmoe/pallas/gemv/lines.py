@@ -16,7 +16,7 @@ from jmoe.pallas.gemv import ptx
 from jmoe.pallas.quant.codec import Tables
 from jmoe.pallas.quant.codecs import CODECS, NIBBLE_CODECS
 from jmoe.pallas.simt import intrinsics
-from jmoe.pallas.simt.intrinsics import QUAD, Ref
+from jmoe.pallas.simt.intrinsics import QUAD, QUADS, Ref
 from jmoe.pallas.simt.warp import divide
 from jmoe.quant.format import Scheme
 from jmoe.quant.weight import weight_bits
@@ -28,6 +28,14 @@ def piece_inputs(scheme: Scheme | None) -> int:
 
 def stretch_inputs(scheme: Scheme | None) -> int:
     return QUAD * piece_inputs(scheme)
+
+
+def most_stretches(scheme: Scheme | None, dtype: Any) -> int:
+    """What a warp loads at once: a stretch for each quad, or what decoding leaves registers for."""
+    if scheme is None:
+        return QUADS
+    lean = scheme.prepared and dtype == "bfloat16"
+    return 2 if scheme.format.endswith("fp4") and not lean else 4
 
 
 class Fetched(NamedTuple):

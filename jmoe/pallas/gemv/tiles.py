@@ -1,17 +1,20 @@
 """Which layers the GEMV runs, and its tiles.
 
 A tile of one row asks for the GEMV. `cols` is the outputs of a whole block, whose `consumers`
-warpgroups split the contraction, and `depth` is the inputs that a warp loads at once.
+warpgroups split the contraction, and `depth` is the most inputs that a warp loads at once.
 """
+
+import dataclasses
 
 from jax.experimental import pallas as pl
 
 from jmoe.pallas.gemm.shape import Shape
 from jmoe.pallas.gemm.tile import Choices, Tile
-from jmoe.pallas.gemv.lines import stretch_inputs
+from jmoe.pallas.gemv.lines import most_stretches, stretch_inputs
 from jmoe.pallas.routing.one_token import needs_no_plan
 from jmoe.pallas.simt.intrinsics import QUADS, WARPS
 from jmoe.problem import Problem
+from jmoe.quant.format import Scheme
 from jmoe.quant.weight import weight_bits
 
 RESIDENT_WARPGROUPS = 4  # What an SM holds, at 128 registers a thread.
@@ -29,7 +32,9 @@ def illegal_tile(problem: Problem, shape: Shape, tile: Tile) -> str | None:
     """The reason why a tile of one row cannot run the projection, or None."""
     if reason := _obstacle(problem, shape):
         return f"a tile of one row {reason}"
-    return tile.outside(_choices(problem, shape))
+    # Prepared and unprepared weights share a table's entry, so both take the same tiles.
+    prepared = shape.scheme and dataclasses.replace(shape.scheme, prepared=True)
+    return tile.outside(_choices(prepared, "bfloat16"))
 
 
 def ranked(problem: Problem, name: str, shape: Shape, gemm_tiles: list[Tile]) -> list[Tile]:
@@ -37,22 +42,18 @@ def ranked(problem: Problem, name: str, shape: Shape, gemm_tiles: list[Tile]) ->
     if _obstacle(problem, shape):
         return gemm_tiles
     weights = problem.top_k * problem.model * problem.hidden * (3 if problem.gate else 2)
-    bits, tiles = weight_bits(shape.scheme), Tile.every(_choices(problem, shape))
+    bits, tiles = weight_bits(shape.scheme), Tile.every(_choices(shape.scheme, problem.dtype))
     place = int(bits > 4 and weights * bits / 8 > _MOST_BYTES)
     own = sorted(tiles, key=lambda tile: _rank(problem, name, shape, tile))
     return [*gemm_tiles[:place], *own[:_CANDIDATES], *gemm_tiles[place:]]
 
 
-def _choices(problem: Problem, shape: Shape) -> Choices:
-    """A warp loads at most a stretch for each quad, and decoding leaves registers for fewer."""
-    scheme, stretches = shape.scheme, [2, 4, QUADS]
-    if scheme:
-        lean = scheme.prepared and problem.dtype == "bfloat16"
-        stretches = [2] if scheme.format.endswith("fp4") and not lean else [2, 4]
+def _choices(scheme: Scheme | None, dtype: str) -> Choices:
+    stretches = [count for count in (2, 4, QUADS) if count <= most_stretches(scheme, dtype)]
     return {
         "rows": (1,),
         "cols": (2 * QUADS,),
-        "depth": tuple(count * stretch_inputs(shape.scheme) for count in stretches),
+        "depth": tuple(count * stretch_inputs(scheme) for count in stretches),
         "consumers": (1, 2),
         "turns": (False,),
         "cluster": (1,),
