@@ -128,7 +128,8 @@ class _Layer:
     @functools.cached_property
     def d_rows(self) -> Array:
         """The gradient of each row's input, before any routing weight on that input."""
-        rows, up = Rows(self.hidden.d_pre), self._transposed("up", "input_gradient")
+        rows = Rows(self.hidden.d_pre, intermediate=True)
+        up = self._transposed("up", "input_gradient")
         store, holds = Store(self.problem.wide_dtype), self.terms.reads_early
         return project(rows, up, store, self.setup.internal(), holds=holds)
 

@@ -115,7 +115,8 @@ def _rounded(rows: Rows, format: Scheme, projection: Projection, setup: Setup, h
     values, scales = round_rows(
         rows.array, projection.live, group, statics, setup.target.internal(), holds
     )
-    return dataclasses.replace(rows, array=values, scales=ScaleTable.by_row(scales, group))
+    table = ScaleTable.by_row(scales, group)
+    return dataclasses.replace(rows, array=values, scales=table, intermediate=True)
 
 
 def _widened(rows: Rows, projection: Projection, setup: Setup) -> Rows:
@@ -123,4 +124,4 @@ def _widened(rows: Rows, projection: Projection, setup: Setup) -> Rows:
     assert rows.scales is not None and projection.live is not None
     dtype, target = setup.problem.dtype, setup.target.internal()
     values = widen_rows(rows.array, rows.scales, projection.live, dtype, target)
-    return dataclasses.replace(rows, array=values, scales=None)
+    return dataclasses.replace(rows, array=values, scales=None, intermediate=True)

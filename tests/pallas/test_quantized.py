@@ -211,6 +211,16 @@ FP8_SCHEDULES = {
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
+    "interpret", [True, pytest.param(False, marks=[GPU, pytest.mark.memcheck])], ids=["cpu", "gpu"]
+)
+def test_a_swapped_tile_takes_the_row_scales_of_four_steps_at_once(interpret):
+    """Each tile ends in part of a run, and three tiles go round the buffer of scales."""
+    sizes = [3, 70, 1] * (1 if interpret else 20)
+    check_gemm("fp8_block", SWAPPED, False, sizes, (256, 5 * 128), interpret)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
     "schedule", ["swapped", pytest.param("swapped-turns", marks=pytest.mark.slow)]
 )
 def test_a_layer_of_swapped_tiles_in_the_interpreter(schedule):

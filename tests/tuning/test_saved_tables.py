@@ -72,6 +72,8 @@ def test_the_shipped_table_serves_the_benchmarks_cells_and_no_held_out_model():
 
     cells = itertools.product([STANDARD[0], STANDARD[3]._replace(format="int4")], TOKENS)
     assert {source(*cell) for cell in cells} == {"shipped"}
+    lone = [model._replace(format=format) for model in STANDARD for format in ("mxfp4", "nvfp4")]
+    assert {source(model, 1) for model in lone} == {"shipped"}
     assert {source(model) for model in HELD_OUT} == {"heuristic"}
 
 

@@ -192,7 +192,7 @@ class Hidden(NamedTuple):
     @property
     def rows(self) -> Rows:
         scales = None if self.scales is None else ScaleTable.by_row(self.scales, BLOCK)
-        return Rows(self.values, scales=scales)
+        return Rows(self.values, scales=scales, intermediate=True)
 
 
 @jax.tree_util.register_dataclass

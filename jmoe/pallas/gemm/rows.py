@@ -21,12 +21,16 @@ class Rows:
 
     Without `pair_of_row`, `array` is in the plan's order already. With it, `array` has one row for
     each token, and the GEMM gathers them. Rows in fp8 come with `scales`.
+
+    Only an `intermediate` may be read past its live rows. A caller's tensor may end there, since
+    torch runs a bucket's kernels on any smaller batch.
     """
 
     array: Array
     pair_of_row: Array | None = None
     top_k: int = static(default=1)
     scales: ScaleTable | None = None
+    intermediate: bool = static(default=False)
 
     @property
     def count(self) -> int:

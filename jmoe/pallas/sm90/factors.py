@@ -32,6 +32,7 @@ class DenseFactors:
     """16-bit factors, which wgmma transposes. A group's last step zeroes its dead rows."""
 
     arrivals: ClassVar[int] = 1
+    gathered: ClassVar[bool] = True
 
     smem: list[Ref]  # The stages of the left factor, and those of the right one.
 
@@ -76,6 +77,7 @@ class Fp8Factors:
     """Factors from `round_columns`. A step is a chunk of each, which TMA copies with its scales."""
 
     arrivals: ClassVar[int] = 4
+    gathered: ClassVar[bool] = False
 
     smem: list[Ref]
     scales_smem: list[Ref]

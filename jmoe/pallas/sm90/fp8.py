@@ -15,7 +15,7 @@ from jmoe.pallas.mma.stored import StoredWeights
 from jmoe.pallas.quant.codecs import NIBBLE_CODECS
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.sm90 import ptx
-from jmoe.pallas.sm90.gather import promotions
+from jmoe.pallas.sm90.gather import promotions, scale_steps
 from jmoe.pallas.sm90.ptx import FP8_DEPTH
 from jmoe.pallas.sm90.swapped import Side, sum_blocks
 from jmoe.quant.format import Scheme
@@ -63,7 +63,8 @@ class Fp8Weights(StoredWeights):
 
     def _multiply_swapped(self, run: TileRun) -> list[Array]:
         def token_scales(k: Array, slot: Array, row: Array, _: int) -> list[Array]:
-            return [intrinsics.load(run.row_scales_smem, slot, row, 0)]
+            joint, within = run.steps.joint_slot(k, scale_steps(run.tile))
+            return [intrinsics.load(run.row_scales_smem, joint, row, within)]
 
         def weight_scales(k: Array, slot: Array, first: int, count: int) -> list[Array]:
             offsets = [(down, 0) for down in range(0, count, MMA_M)]

@@ -29,7 +29,7 @@ from jmoe.pallas.sm90 import ptx
 from jmoe.pallas.sm90.copier import TmaCopier
 from jmoe.pallas.sm90.cost import streams
 from jmoe.pallas.sm90.dense import StripWeights, needs_strips
-from jmoe.pallas.sm90.gather import gatherer, row_stages_type
+from jmoe.pallas.sm90.gather import gatherer, needs_gather, row_stages_type
 from jmoe.pallas.sm90.ring import Ring, Steps, specialise
 from jmoe.pallas.sm90.stages import kind_of, stage_count
 from jmoe.pallas.sm90.swapped import staging_of
@@ -113,6 +113,10 @@ class _Block:
         """The number of steps in each tile's main loop."""
         return self.weights.steps(self.tile.depth)
 
+    def _steps_of(self, turn: Array) -> Steps:
+        gathered = needs_gather(self.inputs.rows, self.tile)
+        return Steps(self.scratch.ring, turn, turn * self.steps, self.steps, gathered)
+
     def produce(self) -> None:
         """The producer's program, which fills the ring for each of the block's tiles."""
         count, preloaded = self.schedule.count(), jnp.int32(0)
@@ -131,17 +135,18 @@ class _Block:
         """Loads all the steps of a tile. The block's first `preloaded` steps have their weights."""
         ring, work = self.scratch.ring, self.schedule.work(turn)
         depth, aligned = self.tile.depth, self.weights.is_aligned(self.tile.depth)
-        gather = gatherer(self.inputs.rows, self.tile, work, self.scratch.rows_smem, aligned)
+        steps, stages = self._steps_of(turn), self.scratch.rows_smem
+        gather = gatherer(self.inputs.rows, self.tile, work, steps, stages, aligned)
 
         # The barrier prevents unrolling, which would keep every address of a short loop in the
         # producer's few registers.
         @pl.loop(0, lax.optimization_barrier(jnp.int32(self.steps)))
         def _(k: Array) -> None:
-            step = turn * self.steps + k
+            step = steps.first + k
             pl.when(step >= preloaded)(lambda: self._load_weights(work, turn, k))
             slot, full = ring.place(step, turn)
             # A step may take columns past its segment's end. Their weights are zeros.
-            gather(slot, self.weights.first_column(k, depth), ring.full, full)
+            gather(k, self.weights.first_column(k, depth), slot, ring.full, full)
             ptx.arrive_when_gathered(ring.full, full)
 
     def _load_weights(self, work: Work, turn: Array, k: Array) -> None:
@@ -166,7 +171,7 @@ class _Block:
         tile, inputs, scratch, weights = self.tile, self.inputs, self.scratch, self.weights
         work = self.schedule.work(turn)
         staging = staging_of(tile)(tile, scratch.staging_smem, weights.offsets, weights.width)
-        steps = Steps(scratch.ring, turn * self.steps, self.steps, tile.roles()[0])
+        steps = self._steps_of(turn)
 
         def multiply(height: int) -> list[Array]:
             smem = scratch.weights_smem, *scratch.rows_smem

@@ -64,14 +64,24 @@ class Ring:
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """The `count` steps of one tile, from step `first` on, as a consumer in `team` runs them."""
+    """The `count` steps of the block's tile `turn`, from the block's step `first` on."""
 
     asynchronous: ClassVar[bool] = True
 
     ring: Ring
+    turn: Array
     first: Array
     count: Array | int
-    team: Array | int
+    gathered: bool  # Whether wgmma reads what cp.async wrote.
+
+    def joint_slot(self, k: Array, size: int) -> tuple[Array, Array]:
+        """Step k's slot in a buffer that is filled every `size` steps, and its place in that run.
+
+        The buffer has as many slots as the ring and fills them no faster, so the ring's barriers
+        guard it too. Every tile must have the same `count`.
+        """
+        run, place = divide(k, size)
+        return divide(self.turn * pl.cdiv(self.count, size) + run, self.ring.stages)[1], place
 
     def accumulate(
         self, multiply: Callable[[Sequence[Ref], Array], None], shape: tuple[int, int]
@@ -129,12 +139,13 @@ class Steps:
 
     def _when_full[T](self, consume: Callable[[Array, Array, T], T], initial: T) -> T:
         """Folds `consume(k, slot, carry)` over the steps, first waiting for each slot to fill."""
-        stages = self.ring.stages
+        stages, team = self.ring.stages, divide(self.turn, self.ring.teams)[1]
 
         def step(k: Array, state: tuple[T, Array]) -> tuple[T, Array]:
             carry, slot = state
-            plgpu.barrier_wait(self.ring.full.at[self.team * stages + slot])
-            ptx.fence_gathered()
+            plgpu.barrier_wait(self.ring.full.at[team * stages + slot])
+            if self.gathered:
+                ptx.fence_gathered()
             return consume(k, slot, carry), lax.select(slot == stages - 1, 0, slot + 1)
 
         return lax.fori_loop(0, self.count, step, (initial, self._first_slot()))[0]

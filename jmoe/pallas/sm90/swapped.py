@@ -45,32 +45,58 @@ class Side(NamedTuple):
     scales: Callable[[Array, Array, Any, int], Sequence[Array]]
 
 
-def sum_blocks(tile: Tile, steps: Steps, left: Side, right: Side, live_rows: Any) -> list[Array]:
-    """The consumer's blocks of `left @ right.T`, with each step's product scaled and added."""
-    firsts, (row, _) = range(0, right.stages.shape[1], _WIDTH), fragment_origin()
-    corners = list(itertools.product(_tops(tile), firsts))
+class _Scales(NamedTuple):
+    """The scales of one product: those of the thread's two rows, and of each run of columns."""
 
-    def add(k: Array, slot: Array, top: Any, first: int, total: Array) -> Array:
-        by_run = right.scales(k, slot, first, _WIDTH)
-        by_row = {down: left.scales(k, slot, top + row + down, 1)[0] for down in (0, QUADS)}
-        product = ptx.multiply_fp8(left.stages, right.stages, slot, (top, first), _WIDTH, 0)
-        both = {down: [own * scale for scale in by_run] for down, own in by_row.items()}
-        run = _WIDTH // len(by_run)
-        scale = intrinsics.pack([both[down][col // run] for down, col in fragment_offsets(_WIDTH)])
+    by_row: Sequence[Array]
+    by_run: Sequence[Array]
+
+    def add(self, total: Array, product: Array) -> Array:
+        both = [[own * scale for scale in self.by_run] for own in self.by_row]
+        run, offsets = _WIDTH // len(self.by_run), fragment_offsets(_WIDTH)
+        scale = intrinsics.pack([both[down // QUADS][col // run] for down, col in offsets])
         # Without the barrier, LLVM would put off this sum and hold two products at once.
         return lax.optimization_barrier(total + ptx.finished(product) * scale)
 
-    def skip(total: Array) -> Array:
-        intrinsics.sync_threads()  # No wgmma proves that every warp has seen the slot fill.
-        return total
+
+def sum_blocks(tile: Tile, steps: Steps, left: Side, right: Side, live_rows: Any) -> list[Array]:
+    """The consumer's blocks of `left @ right.T`, with each step's product scaled and added.
+
+    A consumer makes two products a step, one after the other. The tensor cores idle if it spends
+    longer between them than the other consumer's product lasts, so all that can is done while its
+    own product runs.
+    """
+    tops, firsts = _tops(tile), range(0, right.stages.shape[1], _WIDTH)
+    corners = list(itertools.product(tops, firsts))
+    # The barrier keeps the scales' addresses from holding registers through the epilogue.
+    row = lax.optimization_barrier(fragment_origin()[0])
+
+    def scales(k: Array, slot: Array) -> list[_Scales]:
+        by_row = [[left.scales(k, slot, t + row + down, 1)[0] for down in (0, QUADS)] for t in tops]
+        by_run = [right.scales(k, slot, first, _WIDTH) for first in firsts]
+        return list(itertools.starmap(_Scales, itertools.product(by_row, by_run)))
 
     def step(k: Array, slot: Array, totals: list[Array]) -> list[Array]:
-        for i, (top, first) in enumerate(corners):
-            # Separate branches also keep ptxas from overlapping the products, which would spill.
-            live = lax.optimization_barrier(live_rows) > top
-            added = functools.partial(add, k, slot, top, first)
-            totals[i] = lax.cond(live, added, (lambda same: same) if i else skip, totals[i])
-        return totals
+        start = functools.partial(ptx.multiply_fp8, left.stages, right.stages, slot)
+
+        def add_first() -> tuple[Array, _Scales]:
+            product = start(corners[0], _WIDTH, 0)
+            intrinsics.sync_threads("warp")  # Or the loads would hold up the wgmmas.
+            own, later = scales(k, slot)
+            return own.add(totals[0], product), later
+
+        # Separate branches also keep ptxas from overlapping the products, which would spill.
+        live = [lax.optimization_barrier(live_rows) > top for top, _ in corners]
+        first, later = lax.cond(live[0], add_first, lambda: (totals[0], scales(k, slot)[1]))
+
+        def add_second() -> Array:
+            return later.add(totals[1], start(corners[1], _WIDTH, 0))
+
+        def skip() -> Array:
+            intrinsics.sync_threads()  # No wgmma proves that every warp is done with the slot.
+            return totals[1]
+
+        return [first, lax.cond(live[1], add_second, skip)]
 
     totals = steps.fold(step, [intrinsics.zeros(_WIDTH // 2)] * len(corners))
     by_block = itertools.batched(map(intrinsics.unpack, totals), len(firsts))

@@ -106,8 +106,9 @@ class _Block:
         staging = staging_of(tile)(tile, self.scratch.staging_smem, (0,), self.out_gmem.shape[1])
 
         def run() -> None:
-            steps = Steps(self.scratch.ring, first_step, task.steps, team)
-            product = staging.cut(self.scratch.factors.multiply(tile, steps))
+            factors = self.scratch.factors
+            steps = Steps(self.scratch.ring, turn, first_step, task.steps, factors.gathered)
+            product = staging.cut(factors.multiply(tile, steps))
             store = Store(self.out_gmem.dtype.name)
             staging.unload(product, self.schedule.work(task), store, self.out_gmem)
 

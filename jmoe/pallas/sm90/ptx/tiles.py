@@ -138,22 +138,22 @@ def copy_rows(
 
     def build(memory: Any, shared: Any, barriers: Any, index: Any, *scalars: Any) -> None:
         (context, leader), (first, col, count, slot) = launch_context(), scalars
-        size = arith.muli(count, constant(depth * source.dtype.itemsize))
-        ptx(_EXPECT_BYTES, leader, barriers[index].get_ptr(), size)
         boxes = mgpu.memref_reshape(shared, (slots, height // rows, *box))
-        for place in range(0, height, rows):
-            row = _index(arith.addi(first, constant(place)))
-            wanted = arith.cmpi(arith.CmpIPredicate.slt, constant(place), count)
-            context.async_copy(
-                src_ref=memory,
-                dst_ref=mgpu.memref_slice(boxes, (_index(slot), place // rows)),
-                gmem_slice=(mgpu.ds(row, rows), mgpu.ds(_index(col), depth)),
-                gmem_transform=tuple(transforms),
-                swizzle=128,
-                barrier=barriers[index],
-                arrive=False,
-                predicate=arith.andi(leader, wanted),
-            )
+        with mgpu.when(leader):  # Under a predicate, all four warps would set up every box.
+            size = arith.muli(count, constant(depth * source.dtype.itemsize))
+            ptx(_EXPECT_BYTES, leader, barriers[index].get_ptr(), size)
+            for place in range(0, height, rows):
+                row = _index(arith.addi(first, constant(place)))
+                context.async_copy(
+                    src_ref=memory,
+                    dst_ref=mgpu.memref_slice(boxes, (_index(slot), place // rows)),
+                    gmem_slice=(mgpu.ds(row, rows), mgpu.ds(_index(col), depth)),
+                    gmem_transform=tuple(transforms),
+                    swizzle=128,
+                    barrier=barriers[index],
+                    arrive=False,
+                    predicate=arith.cmpi(arith.CmpIPredicate.slt, constant(place), count),
+                )
 
     emit(build, source, unswizzled(stages), barriers, index, *corner, jnp.int32(count), slot)
 
