@@ -202,10 +202,12 @@ class _Layer:
         groups, layout = self.plan.groups, self.experts.layout
         if not self.problem.fp8_backward:
             return Projection(name, arrays, layout, groups, tile, adapter=adapter, transposed=True)
-        order = self.plan.row_of_pair if side == "up" else None
-        live = LiveRows(self.problem.tokens, self.operands.live_tokens, order)
+        order, tokens = self.plan.row_of_pair, self.problem.tokens
+        live = LiveRows(tokens, self.operands.live_tokens, order if side == "up" else None)
         weight = transpose_blocks(arrays, self.target.internal())
-        return Projection(name, [weight], layout, groups, tile, adapter=adapter, live=live)
+        return Projection(
+            name, [weight], layout, groups, tile, adapter=adapter, live=live, row_of_pair=order
+        )
 
     def _factors(self, inputs: Rows, d_outputs: Rows) -> tuple[Columns, Columns]:
         """A projection's inputs and cotangents, as its weight gradient takes them."""

@@ -164,7 +164,9 @@ def _layer_projections(
     if routing is not None and setup.problem.weight_on_input:
         on_input = RowWeights(routing.weights, plan.pair_of_row)
     return (
-        dataclasses.replace(up, row_weights=on_input, adapter=adapters.of("up")),
+        dataclasses.replace(
+            up, row_of_pair=plan.row_of_pair, row_weights=on_input, adapter=adapters.of("up")
+        ),
         dataclasses.replace(down, adapter=adapters.of("down")),
     )
 

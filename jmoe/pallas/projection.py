@@ -17,11 +17,16 @@ from jmoe.pallas.gemm.weights import Weights
 from jmoe.pallas.generation import Generation, Setup
 from jmoe.pallas.lora.adapters import Adapter
 from jmoe.pallas.quant.live_rows import LiveRows
-from jmoe.pallas.quant.round_rows import round_rows
+from jmoe.pallas.quant.round_rows import Copies, round_rows
 from jmoe.pallas.quant.scale_table import ScaleTable
 from jmoe.pallas.quant.widen_rows import widen_rows
+from jmoe.problem import Problem
 from jmoe.quant.format import Scheme
 from jmoe.quant.weight import input_scales
+
+# A swapped tile loses about 5% by gathering its rows. Over this many outputs, that is the time in
+# which one more copy of a row is written and read.
+_OUTPUTS_PER_COPY = 4700
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Projection:
         offsets: The first output of each part that the epilogue takes together.
         shared: Like `arrays`, for the shared experts that the last groups are slices of.
         live: Which input rows are in use. Only a change to or from fp8 needs to know.
+        row_of_pair: The plan's, with which tokens can be sorted as they are rounded to fp8.
         transposed: Whether to multiply by the transposed weights, and so in 16 bits.
         mean_rows: The expected size of a group, for cache hints.
     """
@@ -50,6 +56,7 @@ class Projection:
     row_weights: RowWeights | None = None
     adapter: Adapter | None = None
     live: LiveRows | None = None
+    row_of_pair: Array | None = None
     transposed: bool = False
     mean_rows: float | None = None
 
@@ -112,11 +119,20 @@ def _rounded(rows: Rows, format: Scheme, projection: Projection, setup: Setup, h
     assert projection.live is not None
     group, statics = format.group, input_scales(projection.arrays)
     holds = None if held else (projection.weights, projection.groups)
-    values, scales = round_rows(
-        rows.array, projection.live, group, statics, setup.target.internal(), holds
-    )
-    table = ScaleTable.by_row(scales, group)
-    return dataclasses.replace(rows, array=values, scales=table, intermediate=True)
+    copies, target = _copies(rows, projection, setup.problem), setup.target.internal()
+    values, scales = round_rows(rows.array, projection.live, group, statics, target, holds, copies)
+    rows = Rows(values) if copies else dataclasses.replace(rows, array=values)
+    return dataclasses.replace(rows, scales=ScaleTable.by_row(scales, group), intermediate=True)
+
+
+def _copies(rows: Rows, projection: Projection, problem: Problem) -> Copies | None:
+    """Where to copy the rounded tokens, if that costs less than the GEMM would lose by a gather."""
+    if rows.pair_of_row is None or projection.row_of_pair is None or not projection.tile.swapped:
+        return None
+    each = problem.rows_per_expert * problem.experts / problem.tokens
+    outputs = projection.weights.width * len(projection.weights.parts)
+    repaid = each * outputs >= (each - 1) * _OUTPUTS_PER_COPY
+    return Copies(projection.row_of_pair, rows.top_k, rows.count) if repaid else None
 
 
 def _widened(rows: Rows, projection: Projection, setup: Setup) -> Rows:

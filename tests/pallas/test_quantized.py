@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import jmoe
 from jmoe import device
 from jmoe.backends import BACKENDS
+from jmoe.pallas import projection
 from jmoe.pallas.gemm.epilogue import Store
 from jmoe.pallas.gemm.inputs import GemmInputs
 from jmoe.pallas.gemm.rows import Rows
@@ -42,6 +43,7 @@ from tests.layers import (
     make_case,
     normal,
     on_cpu,
+    poisoned,
     train,
 )
 from tests.pallas.launches import MOST_EXPERTS, assert_fits_its_card
@@ -228,6 +230,21 @@ def test_a_layer_of_swapped_tiles_in_the_interpreter(schedule):
     case = make_case(70, model=256, hidden=192, count=1, router=jmoe.Router(1))
     case, tile = with_variants(case, "fp8_block", "fp8_block"), FP8_SCHEDULES[schedule]
     assert_forward(call(case, backend="interpret", tactic=LayerTactic(tile, tile)), case)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("backend", "tokens"),
+    [("interpret", 64), pytest.param("pallas", 333, marks=[GPU, pytest.mark.memcheck])],
+)
+def test_wide_experts_get_their_tokens_sorted_by_the_rounding(backend, tokens, monkeypatch):
+    """One choice is dropped, one is repeated, and a token with none holds NaN."""
+    monkeypatch.setattr(projection, "_OUTPUTS_PER_COPY", 384)
+    case = with_variants(make_case(tokens, model=256, hidden=128, count=2), *["fp8_block"] * 2)
+    case = case.routed(np.resize([[1, 0], [-1, 1], [0, 0], [-1, -1]], (tokens, 2)))
+    run = functools.partial(call, backend=backend, tactic=LayerTactic(SWAPPED, SWAPPED))
+    assert f"f8_e4m3fn[{2 * tokens},256]" in str(jax.make_jaxpr(run)(case))
+    assert_forward(run(case._replace(x=poisoned(case.x, 3))), case)
 
 
 @pytest.mark.hopper

@@ -1,14 +1,17 @@
 """The kernel that rounds a GEMM's rows to fp8, where its weights are fp8."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jmoe.checks import static
 from jmoe.pallas.quant.live_rows import LiveRows, Share, Walk
 from jmoe.pallas.quant.rounding import Piece, rounded_types
 from jmoe.pallas.simt import intrinsics
@@ -18,10 +21,29 @@ from jmoe.pallas.simt.slab import PIECE
 from jmoe.pallas.simt.warp import warp_and_lane
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Copies:
+    """The places of each token's copies, among the `count` rows of a plan."""
+
+    row_of_pair: Array
+    top_k: int = static()
+    count: int = static()
+
+    def for_rows(self, token: Array, live: Array, visit: Callable[[Array, Array], None]) -> None:
+        """Calls `visit(row, live)` for each of the token's choices."""
+
+        @pl.loop(0, self.top_k)
+        def _(choice: Array) -> None:
+            row = intrinsics.load(self.row_of_pair, token * self.top_k + choice, where=live)
+            visit(row, live & (row >= 0))
+
+
 class _Inputs(NamedTuple):
     rows: Array
     input_scales: list[Array]
     live: LiveRows
+    copies: Copies | None
 
 
 def round_rows(
@@ -31,14 +53,16 @@ def round_rows(
     input_scales: Sequence[Array],
     target: Target,
     holds: Any = None,
+    copies: Copies | None = None,
 ) -> tuple[Array, Array]:
     """Rounds the live rows to e4m3, and returns them with their scales.
 
     There is a scale for every `group` columns, or for each whole row if `group` is 0. If there are
     static `input_scales`, the largest of them serves every row. If the kernel holds nothing for the
-    next one, it releases that one at once.
+    next one, it releases that one at once. With `copies`, which need a `group`, the rows are
+    tokens and the results are in the order of the plan.
     """
-    inputs = _Inputs(rows, [scale.reshape(1) for scale in input_scales], live)
+    inputs = _Inputs(rows, [scale.reshape(1) for scale in input_scales], live, copies)
     whole = not group and not inputs.input_scales  # A team must then find the row's one scale.
     walk, width = Walk(rows, live, whole), rows.shape[1]
 
@@ -47,7 +71,7 @@ def round_rows(
             if whole:
                 _round_whole(share, walk.batches, outputs, largest_smem)
             else:
-                _round_batch(share, group or width, inputs.input_scales, outputs)
+                _round_batch(share, group or width, inputs, outputs)
 
         intrinsics.follow_previous_kernel()
         walk.for_shares(inputs.rows, inputs.live, visit)
@@ -55,7 +79,7 @@ def round_rows(
     return launch(
         body,
         inputs,
-        rounded_types(len(rows), width, group),
+        rounded_types(copies.count if copies else len(rows), width, group),
         plgpu.SMEM((WARPS,), jnp.float32) if walk.team > WARP else None,
         name="quantize",
         target=target,
@@ -65,14 +89,20 @@ def round_rows(
     )
 
 
-def _round_batch(
-    share: Share, group: int, input_scales: list[Ref], outputs: tuple[Ref, Ref]
-) -> None:
+def _round_batch(share: Share, group: int, inputs: _Inputs, outputs: tuple[Ref, Ref]) -> None:
     """Rounds one batch of strips, with the static scale or else a scale for each group."""
-    statics = [intrinsics.load(scale, 0) for scale in input_scales]
-    for piece in share.load(share.number):
-        scale = functools.reduce(jnp.maximum, statics) if statics else piece.scale(group)
-        piece.store(outputs, scale, group)
+    statics = [intrinsics.load(scale, 0) for scale in inputs.input_scales]
+    pieces = share.load(share.number)
+    scales = [functools.reduce(jnp.maximum, statics or [piece.scale(group)]) for piece in pieces]
+
+    def store(row: Array, live: Array) -> None:
+        for piece, scale in zip(pieces, scales, strict=True):
+            piece._replace(row=row, live=piece.live & live).store(outputs, scale, group)
+
+    if inputs.copies:
+        inputs.copies.for_rows(share.row, share.live, store)
+    else:
+        store(share.row, share.live)
 
 
 def _round_whole(share: Share, batches: int, outputs: tuple[Ref, Ref], largest_smem: Ref) -> None:

@@ -45,7 +45,7 @@ class Rates(NamedTuple):
     consume: float = 4.1e6
     alone: float = 1.25  # An fp8 step's slowdown where no other consumer's wgmmas fill its gaps.
     # An fp8 step's slowdown where a thread loads the block scales of a quarter of the tokens.
-    columns: float = 1.08
+    columns: float = 1.14
     coupled: float = 1.07  # An fp8 step's slowdown where a cluster's blocks wait for each other.
     drift: float = 0.2  # `reread` for fp8, whose tiles of different heights drift further apart.
     # The number of hidden elements whose rounding in the epilogue saves a microsecond.
