@@ -24,9 +24,9 @@ from jmoe.problem import Problem
 from jmoe.quant.format import Scheme
 from jmoe.quant.weight import input_scales
 
-# A swapped tile loses about 5% by gathering its rows. Over this many outputs, that is the time in
-# which one more copy of a row is written and read.
-_OUTPUTS_PER_COPY = 4700
+# A swapped tile loses 3 to 10% by gathering its rows. Over about this many outputs, that is the
+# time in which one more copy of a row is written and read.
+_OUTPUTS_PER_COPY = 3500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,9 +129,10 @@ def _copies(rows: Rows, projection: Projection, problem: Problem) -> Copies | No
     """Where to copy the rounded tokens, if that costs less than the GEMM would lose by a gather."""
     if rows.pair_of_row is None or projection.row_of_pair is None or not projection.tile.swapped:
         return None
-    each = problem.rows_per_expert * problem.experts / problem.tokens
+    # A choice whose expert is on another card costs the rounding as much time, and saves none.
+    here = rows.top_k * problem.experts / problem.global_experts
     outputs = projection.weights.width * len(projection.weights.parts)
-    repaid = each * outputs >= (each - 1) * _OUTPUTS_PER_COPY
+    repaid = here * outputs >= (rows.top_k - 1) * _OUTPUTS_PER_COPY
     return Copies(projection.row_of_pair, rows.top_k, rows.count) if repaid else None
 
 
