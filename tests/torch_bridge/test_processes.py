@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import threading
+import time
 from concurrent.futures import Future
 
 import jax
@@ -84,6 +85,13 @@ def test_a_worker_needs_no_torch(monkeypatch):
         assert pool.call(os.getpid) != os.getpid()
     finally:
         pool.close(cancel=True)
+
+
+def test_the_wait_for_a_started_warmup_outlasts_its_workers(monkeypatch):
+    closed = []
+    monkeypatch.setattr(workers.Workers, "close", lambda *_, **__: closed.append(time.sleep(0.2)))
+    start_warmup(lambda: None, 4)()
+    assert len(closed) == 1
 
 
 def test_a_started_warmup_runs_nothing_and_leaves_other_threads_alone(launches, compiled):

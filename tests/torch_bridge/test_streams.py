@@ -14,6 +14,7 @@ from tests.torch_bridge import oracle
 from tests.torch_bridge.oracle import CPU, GPU, K, Place, assert_close, gradients, leaves
 from torch_bridge import fused_experts, fused_moe, warmup
 from torch_bridge.launcher import plugin, program
+from torch_bridge.launcher.lowering import Spec, lower
 from torch_bridge.runtime import bucket
 
 pytestmark = pytest.mark.gpu
@@ -87,6 +88,21 @@ def test_capture_needs_a_warm_up_and_times_nothing(compiled):
     graph.replay()
     assert_close(out, oracle.moe(x[:3], w1, w2, logits[:3]), GPU.tolerance)
     assert (len(compiled), len(tuner.table)) == (3, 0)
+
+
+def test_a_kernel_that_loads_in_the_background_does_not_spoil_a_capture():
+    x = torch.ones(4, device="cuda")
+    logits = Spec((3, 37), "float32")  # No other test has compiled this kernel.
+    launches = lower(lambda a: jmoe.route(a, jmoe.Router(5), backend="pallas"), [logits])
+
+    def load_between_two_ops():
+        y = x + 1
+        plugin.compile_kernel(launches.launches[0].module, x.device.index).result()
+        return y * 2
+
+    graph, out = capture(load_between_two_ops)
+    graph.replay()
+    assert out.tolist() == [4] * 4
 
 
 def test_no_row_past_the_last_token_is_read_or_written(monkeypatch):

@@ -33,6 +33,7 @@ def _bind_0_12(handles: Handles, device: int) -> Kernel:
     return lambda stream, buffers: launch(kernel, function, stream, buffers, device)
 
 
+_CAPTURE_MODE_RELAXED = 2
 _COMPILE_TYPES = POINTER(c_void_p), c_char_p, c_int
 # Each binder is named for the release of JAX that introduced its signature.
 BINDERS: dict[Signature | None, Callable[[Handles, int], Kernel]] = {
@@ -88,12 +89,20 @@ def _compiler() -> Callable[[bytes, int], Kernel]:
 
     def compile_module(module: bytes, device: int) -> Kernel:
         with context_of(device):
+            _relax_capture_mode()
             handles = entry(module, len(module))
         if not handles:
             raise RuntimeError(f"Mosaic GPU could not compile a kernel for cuda:{device}.")
         return bind(handles, device)
 
     return compile_module
+
+
+def _relax_capture_mode() -> None:
+    """Lets this thread load a kernel without spoiling a graph that another thread is capturing."""
+    mode = c_int(_CAPTURE_MODE_RELAXED)
+    if error := ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(byref(mode)):
+        raise RuntimeError(f"The CUDA driver refused to relax its capture mode: error {error}.")
 
 
 class Context:

@@ -62,7 +62,8 @@ def start_warmup(fn: Callable[[], object], max_tokens: int) -> Callable[[], None
 
     The ops do not run, so a server can call this before it has loaded its weights. Their results
     are undefined and take no gradient. A later call of an op waits for its own bucket alone. Call
-    the returned function to wait for all of them, as the capture of a CUDA graph requires.
+    the returned function before a CUDA graph is captured: it waits for all of them, and until the
+    workers have ended.
     """
     state = _Warmup(max_tokens, rehearsing=threading.get_ident())
     warming.append(state)
@@ -71,8 +72,14 @@ def start_warmup(fn: Callable[[], object], max_tokens: int) -> Callable[[], None
             fn()
     finally:
         warming.remove(state)
-        threading.Thread(target=state.workers.close, kwargs={"cancel": False}).start()
-    return state.wait
+        closing = threading.Thread(target=state.workers.close, kwargs={"cancel": False})
+        closing.start()
+
+    def wait() -> None:
+        state.wait()
+        closing.join()
+
+    return wait
 
 
 def note(signature: Signature, rows: int, scope: Scope, variant: Variant) -> bool:
