@@ -32,6 +32,7 @@ BACKENDS = {"fp8_block": "deep_gemm", "int4": "marlin", "mxfp4": "humming"}
 ALONE = "stock-alone", "jmoe-cold", "jmoe-warm"
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "CUDA_LOG_FILE": "stderr",  # The driver then names any call of its own that fails.
     # The engines talk to nothing but loopback.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -131,11 +131,29 @@ def outputs() -> dict[str, Any]:
             y = model.model.layers[0].mlp(x.to(config.device_config.device, torch.bfloat16))
         return y.float().cpu().numpy()
 
-    [blocks] = _llm.apply_model(lambda model: [block(model, n) for n in (1, 32, 1024)])
+    with _float_scales():
+        [blocks] = _llm.apply_model(lambda model: [block(model, n) for n in (1, 32, 1024)])
     # The second token comes from a CUDA graph, in a batch that vLLM has to pad.
     greedy = SamplingParams(temperature=0, max_tokens=2, detokenize=False)
     results = _llm.generate(_prompts(MAX_SEQUENCES - 7, 16), greedy, use_tqdm=False)
     return {"blocks": blocks, "tokens": [list(result.outputs[0].token_ids) for result in results]}
+
+
+@contextlib.contextmanager
+def _float_scales() -> Iterator[None]:
+    """Has stock round activations to fp8 as jmoe does, so that their outputs can be compared.
+
+    Wherever DeepGEMM is installed, vLLM makes their scales powers of two. Two layers that are both
+    right then differ by 6.4%, since each rounds to other values.
+    """
+    from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
+
+    try:
+        with mock.patch("vllm.envs.VLLM_USE_DEEP_GEMM_E8M0", False):
+            is_deep_gemm_e8m0_used.cache_clear()
+            yield
+    finally:
+        is_deep_gemm_e8m0_used.cache_clear()
 
 
 def measure(case: Case) -> float:
