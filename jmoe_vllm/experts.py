@@ -137,7 +137,7 @@ class JmoeExperts(LoRAExpertsMixin, _Experts):
         return call()
 
     def _compile(self, call: Callable[[], Tensor]) -> None:
-        """Waits even for a wrong guess of `compile_ahead`, so that nothing runs beside a capture."""
+        """Waits even for a wrong guess of `compile_ahead`, which could outlast start-up."""
         self._waits.append(start_warmup(call, self._max_rows))
         while self._waits:
             self._waits.pop()()
