@@ -150,6 +150,8 @@ class Schedule:
         """The place in the result of this block's tile number `turn`."""
         group, place, row_tiles = self.locate(turn)
         row_tile, col_tile = banded(place, row_tiles, self.col_tiles)
+        if self.tiling.rows > self.tiling.grain:
+            row_tile = self._rotated(turn, row_tile, row_tiles)
         share = row_tile * self.tiling.cluster + cluster_rank()
 
         start, grain = self.row_starts[group], self.tiling.grain
@@ -159,6 +161,18 @@ class Schedule:
         height = grain * jnp.where(share < spare, least + 1, least)
         first = self.groups.first_row(group, start) + offset
         return Work(group, first, jnp.clip(size - offset, 0, height), col_tile, row_tiles == 1)
+
+    def _rotated(self, turn: Array, row_tile: Array, row_tiles: Array) -> Array:
+        """Moves a block on by one row tile in each turn, where the grid would keep it on one.
+
+        That is so if a group's count of row tiles divides the grid. The blocks that got the short
+        tiles would then run ahead, too far to share the weights in L2, and would idle at the end.
+        """
+        divisors = sum(1 << n for n in range(2, _BAND + 1) if self.clusters % n == 0)
+        stuck = (divisors >> jnp.minimum(row_tiles, _BAND + 1)) & 1
+        # A column may have begun in the turn before, and all of its tiles must move alike.
+        begun = turn - (block_index() < row_tile)
+        return divide(row_tile + begun * stuck, row_tiles)[1]
 
 
 def banded(place: Array, row_tiles: Array | int, col_tiles: int) -> tuple[Array, Array]:

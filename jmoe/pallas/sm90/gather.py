@@ -69,7 +69,7 @@ def gatherer(
         return [*zip(places, rows.sources(pairs, work.live_rows, places), strict=True)]
 
     first = (work.live_rows + (0 if gathered else BOX_ROWS - 1)) & -BOX_ROWS if boxed else 0
-    places = slab_places(BOX_ROWS if boxed else tile.rows)
+    places = slab_places(BOX_ROWS if boxed else tile.rows) if gathered else []
     sources = [source for _, source in located([first + place for place in places])]
     starts = range(0, 0 if scales_smem is None else tile.rows, THREADS)
     scaled = located([intrinsics.thread_index() + start for start in starts])
