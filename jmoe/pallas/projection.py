@@ -129,10 +129,9 @@ def _copies(rows: Rows, projection: Projection, problem: Problem) -> Copies | No
     """Where to copy the rounded tokens, if that costs less than the GEMM would lose by a gather."""
     if rows.pair_of_row is None or projection.row_of_pair is None or not projection.tile.swapped:
         return None
-    # A choice whose expert is on another card costs the rounding as much time, and saves none.
-    here = rows.top_k * problem.experts / problem.global_experts
+    here = rows.top_k * problem.experts / problem.global_experts  # A token's rows on this card.
     outputs = projection.weights.width * len(projection.weights.parts)
-    repaid = here * outputs >= (rows.top_k - 1) * _OUTPUTS_PER_COPY
+    repaid = here * outputs >= (here - 1) * _OUTPUTS_PER_COPY
     return Copies(projection.row_of_pair, rows.top_k, rows.count) if repaid else None
 
 

@@ -87,11 +87,17 @@ class Share(NamedTuple):
 
 
 class Walk:
-    """Deals the live rows to teams. A team takes one batch of a row, or with `whole` all."""
+    """Deals the live rows to teams. A team takes one batch of a row, or with `whole` all.
 
-    def __init__(self, rows: Array, live: LiveRows, whole: bool = False) -> None:
+    With `uniform`, a team is always a whole warpgroup, so its row may steer control flow.
+    """
+
+    def __init__(
+        self, rows: Array, live: LiveRows, whole: bool = False, uniform: bool = False
+    ) -> None:
         self._count = len(rows if live.row_of_pair is None else live.row_of_pair)
-        self.team = THREADS if whole and rows.shape[1] > BATCH * WARP * PIECE else WARP
+        long = whole and rows.shape[1] > BATCH * WARP * PIECE
+        self.team = THREADS if uniform or long else WARP
         strips, self._teams = pl.cdiv(rows.shape[1], self.team * PIECE), THREADS // self.team
         self._batch = min(strips, BATCH, BATCH if whole else pl.cdiv(self._count * strips, _WARPS))
         self.batches = pl.cdiv(strips, self._batch)

@@ -30,13 +30,13 @@ class Copies:
     top_k: int = static()
     count: int = static()
 
-    def for_rows(self, token: Array, live: Array, visit: Callable[[Array, Array], None]) -> None:
-        """Calls `visit(row, live)` for each of the token's choices."""
+    def for_rows(self, token: Array, live: Array, visit: Callable[[Array], None]) -> None:
+        """Calls `visit(row)` for each choice that the warpgroup's one token has on this card."""
 
         @pl.loop(0, self.top_k)
         def _(choice: Array) -> None:
             row = intrinsics.load(self.row_of_pair, token * self.top_k + choice, where=live)
-            visit(row, live & (row >= 0))
+            pl.when(intrinsics.uniform(jnp.where(live, row, -1)) >= 0)(lambda: visit(row))
 
 
 class _Inputs(NamedTuple):
@@ -64,7 +64,7 @@ def round_rows(
     """
     inputs = _Inputs(rows, [scale.reshape(1) for scale in input_scales], live, copies)
     whole = not group and not inputs.input_scales  # A team must then find the row's one scale.
-    walk, width = Walk(rows, live, whole), rows.shape[1]
+    walk, width = Walk(rows, live, whole, uniform=bool(copies)), rows.shape[1]
 
     def body(inputs: _Inputs, outputs: tuple[Ref, Ref], largest_smem: Ref) -> None:
         def visit(share: Share) -> None:
@@ -80,7 +80,7 @@ def round_rows(
         body,
         inputs,
         rounded_types(copies.count if copies else len(rows), width, group),
-        plgpu.SMEM((WARPS,), jnp.float32) if walk.team > WARP else None,
+        plgpu.SMEM((WARPS,), jnp.float32) if whole and walk.team > WARP else None,
         name="quantize",
         target=target,
         blocks=walk.blocks,
@@ -95,14 +95,14 @@ def _round_batch(share: Share, group: int, inputs: _Inputs, outputs: tuple[Ref, 
     pieces = share.load(share.number)
     scales = [functools.reduce(jnp.maximum, statics or [piece.scale(group)]) for piece in pieces]
 
-    def store(row: Array, live: Array) -> None:
+    def store(row: Array) -> None:
         for piece, scale in zip(pieces, scales, strict=True):
-            piece._replace(row=row, live=piece.live & live).store(outputs, scale, group)
+            piece._replace(row=row).store(outputs, scale, group)
 
     if inputs.copies:
         inputs.copies.for_rows(share.row, share.live, store)
     else:
-        store(share.row, share.live)
+        store(share.row)
 
 
 def _round_whole(share: Share, batches: int, outputs: tuple[Ref, Ref], largest_smem: Ref) -> None:
