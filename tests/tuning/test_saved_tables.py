@@ -61,8 +61,9 @@ def test_version_1_serves_a_backward_matmul():
 
 
 def scheme_named(name):
-    format, *middle, dtype = name.split("/")
-    return Scheme(format, group=int(middle[0][1:]) if middle else 0, scale_dtype=dtype)
+    format, *rest = name.split("/")
+    group = int(rest.pop(0)[1:]) if rest[0].startswith("g") else 0
+    return Scheme(format, group=group, scale_dtype=rest[0], **dict.fromkeys(rest[1:], True))
 
 
 def test_the_shipped_table_serves_the_benchmarks_cells_and_no_held_out_model():

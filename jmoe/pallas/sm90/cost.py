@@ -17,7 +17,7 @@ class Rates(NamedTuple):
     """The model's constants. Times are in microseconds, and rates are per microsecond.
 
     They are fitted to the kernels' times on the benchmark's models. Those were taken on an H100,
-    and for bf16 on an H200 too.
+    and for bf16 and block fp8 on an H200 too.
     """
 
     block: float = 1.5e5  # The rate at which one SM can load bytes.
@@ -46,8 +46,7 @@ class Rates(NamedTuple):
     alone: float = 1.25  # An fp8 step's slowdown where no other consumer's wgmmas fill its gaps.
     # An fp8 step's slowdown where a thread loads the block scales of a quarter of the tokens.
     columns: float = 1.14
-    coupled: float = 1.07  # An fp8 step's slowdown where a cluster's blocks wait for each other.
-    drift: float = 0.2  # `reread` for fp8, whose tiles of different heights drift further apart.
+    coupled: float = 1.1  # A step's slowdown where a cluster's blocks wait for each other.
     # The number of hidden elements whose rounding in the epilogue saves a microsecond.
     rounding: float = 2e6
     blend: float = 4.0  # The p-norm that joins two limits, since neither wholly hides the other.
@@ -103,6 +102,7 @@ def _step_time(shape: Shape, tile: Tile, height: float, rates: Rates) -> float:
     macs = tile.span * tile.depth * (height if shape.decoded else max(height, (MMA_M + height) / 2))
     cached = weights * tile.span / (1 if shape.fp8 else tile.cluster) + rows * height
     time = macs / rates.macs / (1 + shape.fp8) + cached / rates.cache + rates.step
+    time *= rates.coupled if tile.cluster > 1 else 1
     if shape.gathered:
         is_down = (shape.gathered == "inputs") == (shape.layout == "in_out")
         time += rows * (tile.rows if is_down else tile.span) / rates.gather
@@ -113,7 +113,7 @@ def _step_time(shape: Shape, tile: Tile, height: float, rates: Rates) -> float:
         time *= rates.columns if shape.scaled_by_step and not tile.swapped else 1
         if weight_bits(shape.scheme) == 4:
             time = max(time, tile.cols * tile.depth * (1 / rates.convert + height / rates.consume))
-        return max(time * (rates.coupled if tile.cluster > 1 else 1), rates.produce)
+        return max(time, rates.produce)
     if shape.decoded:
         decoded = tile.span * tile.depth * (2 if shape.transposed else 1)
         decoding = decoded / rates.decode * (1 + rates.stall / tile.sharers) + rates.scales
@@ -138,7 +138,7 @@ def _load(problem: Problem, shape: Shape, tile: Tile, rates: Rates) -> _Load:
     height = tile.tiling.grain * max(mean_count(tile.tiling.grain) / row_tiles, 1)
     run: float = tile.depth if shape.layout == "out_in" else tile.span / shape.parts
     tiles = groups * row_tiles * math.ceil(outputs / tile.span)
-    reread = (rates.drift if shape.fp8 else rates.reread) * (1 - tile.cluster / row_tiles)
+    reread = rates.reread * (1 - tile.cluster / row_tiles)
     waste = (1 + rates.burst * 2 / size / run + reread) * (rates.sliver if size * run < 128 else 1)
     straddles = shape.decoded and not shape.transposed and size * inputs % 128 and inputs > 2048
     if straddles and height < 40 and tile.span > 128:
