@@ -104,16 +104,17 @@ def test_a_hopper_card_gets_its_bandwidth_and_the_nearest_table(kind, bandwidth,
     assert folders.nearest_shipped(hopper(kind)) == CARDS.get(nearest)
 
 
-def choice_on(card, model=STANDARD[0], **options):
+def choice_on(card, model=STANDARD[0], tokens=16, **options):
     with jmoe.target(card):
-        return jmoe.explain(functools.partial(call, **options), real_case(model, 16))[0]
+        return jmoe.explain(functools.partial(call, **options), real_case(model, tokens))[0]
 
 
 def test_a_borrowed_tactic_serves_only_where_the_heuristic_would():
     pcie, own = hopper("H100 PCIe"), choice_on(H100)
     borrowed = choice_on(pcie)
     assert (borrowed.tactic, borrowed.source) == (own.tactic, "shipped")
-    assert choice_on(CARDS["H200"]).source == "heuristic"
+    assert choice_on(H100, tokens=1024).source == "shipped"
+    assert choice_on(CARDS["H200"], tokens=1024).source == "heuristic"
     assert choice_on(pcie, batch_invariant=True).source == "heuristic"
     strict = jmoe.use_tactics(jmoe.Table(), strict=True)
     with strict, jmoe.target(pcie), pytest.raises(ValueError, match="no table has a tactic"):
