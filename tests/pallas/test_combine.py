@@ -20,7 +20,7 @@ GPU = [pytest.mark.gpu, pytest.mark.memcheck]
     ],
 )
 def test_skipping_other_cards_choices_changes_no_bit(backend, tokens, width, top_k, monkeypatch):
-    """The first token has no expert here, and the second has only such experts."""
+    """The first token has no expert here, and the second has all of its experts here."""
     ids = np.random.default_rng(0).integers(-1, 8, (tokens, top_k))
     ids[0], ids[1] = 7, np.arange(top_k) % 2 + 2
     case = make_case(tokens, model=width, hidden=64, count=2, router=jmoe.Router(1)).routed(ids)
