@@ -222,6 +222,16 @@ def test_a_swapped_tile_takes_the_row_scales_of_four_steps_at_once(interpret):
 
 
 @pytest.mark.hopper
+@GPU
+@pytest.mark.parametrize("schedule", ["swapped", "swapped-cluster"])
+@pytest.mark.parametrize("inputs", [128, 9 * 128])
+def test_two_consumers_split_a_swapped_tile_of_one_block(schedule, inputs):
+    """Short and full tiles alternate. The last span has outputs for the first consumer alone."""
+    sizes = [1, 128, 64, 65, 129, 192, 63, 257] * 4
+    check_gemm("fp8_block", FP8_SCHEDULES[schedule], False, sizes, (5 * 128, inputs))
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     "schedule", ["swapped", pytest.param("swapped-turns", marks=pytest.mark.slow)]
 )

@@ -16,22 +16,23 @@ from jmoe.pallas.gemm.schedule import Groups, RowTiling, Schedule
 GROUPS, MOST_TILES = 32, 4096
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _works(tiling, clusters, col_tiles, row_starts, tile_starts):
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _works(tiling, clusters, queued, col_tiles, row_starts, tile_starts):
     def work(index, rank):
         turn, block = jnp.divmod(index, clusters)
         with mock.patch.multiple(schedule, block_index=lambda: block, cluster_rank=lambda: rank):
             tables = row_starts, tile_starts
-            return Schedule(tiling, Groups(None), col_tiles, clusters, *tables).work(turn)
+            dealt = Schedule(tiling, Groups(np.zeros(GROUPS)), col_tiles, clusters, *tables)
+            return dealt.numbered(index, rank) if queued else dealt.work(turn)
 
     return jax.vmap(work)(*jnp.divmod(jnp.arange(MOST_TILES), tiling.cluster))
 
 
-def works(sizes, tiling, col_tiles, clusters):
+def works(sizes, tiling, col_tiles, clusters, queued=False):
     """The `Work` of every tile, turn after turn and block after block."""
     sizes = np.int32([0, *sizes, *[0] * (GROUPS - len(sizes))])
     tiles = np.cumsum(-(-sizes // (tiling.rows * tiling.cluster)))
-    found = _works(tiling, clusters, col_tiles, np.cumsum(sizes), tiles)
+    found = _works(tiling, clusters, queued, col_tiles, np.cumsum(sizes), tiles)
     count = tiles[-1] * col_tiles * tiling.cluster
     assert count <= MOST_TILES
     return jax.tree.map(lambda field: np.asarray(field)[:count], found)
@@ -43,11 +44,13 @@ def works(sizes, tiling, col_tiles, clusters):
     st.sampled_from([RowTiling(128, 64), RowTiling(96, 32, 2)]),
     st.integers(1, 5),
     st.sampled_from([1, 6, 48, 132]),
+    st.booleans(),
 )
-def test_every_row_meets_every_column_once(sizes, tiling, col_tiles, clusters):
+def test_every_row_meets_every_column_once(sizes, tiling, col_tiles, clusters, queued):
     met = np.zeros((sum(sizes), col_tiles), int)
     owners = np.repeat(np.arange(len(sizes)), sizes)
-    for group, first, rows, col, _ in zip(*works(sizes, tiling, col_tiles, clusters), strict=True):
+    found = works(sizes, tiling, col_tiles, clusters, queued)
+    for group, first, rows, col, _ in zip(*found, strict=True):
         assert rows <= tiling.rows and (owners[first : first + rows] == group).all()
         met[first : first + rows, col] += 1
     assert (met == 1).all()

@@ -107,14 +107,14 @@ class Work(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The tiles of all the groups, numbered in order and dealt round-robin to the clusters."""
+    """The tiles of all the groups, numbered in order, for a grid of `clusters` to share."""
 
     tiling: RowTiling
     groups: Any  # The `Grouping` that made this schedule.
     col_tiles: int
     clusters: int
     row_starts: Ref  # [G + 1] in shared memory: the number of rows before each group.
-    # [G + 1]: the number of row tiles before each group. The tiles of a cluster count as one.
+    # [G + 1] or more: the row tiles before each group. The tiles of a cluster count as one.
     tile_starts: Ref
 
     def build(self, rows: int) -> None:
@@ -125,35 +125,44 @@ class Schedule:
             start, end = (intrinsics.load(self.row_starts, group + i, where=where) for i in (0, 1))
             return divide_up(end - start, self.tiling.rows * self.tiling.cluster)
 
-        scan_into(self.tile_starts, row_tiles)
+        scan_into(self.tile_starts, row_tiles, count=self.groups.count)
+
+    def total(self) -> Array:
+        """How many tiles there are. The tiles of a cluster count as one."""
+        return self.tile_starts[self.groups.count] * self.col_tiles
+
+    def row_tiles(self, group: Array) -> Array:
+        return self.tile_starts[group + 1] - self.tile_starts[group]
 
     def count(self) -> Array:
-        """How many tiles this block computes."""
-        total = self.tile_starts[self.tile_starts.shape[0] - 1] * self.col_tiles
-        return divide_up(total - block_index(), self.clusters)
+        """How many tiles this block gets if they are dealt round-robin."""
+        return divide_up(self.total() - block_index(), self.clusters)
 
-    def locate(self, turn: Array) -> tuple[Array, Array, Array]:
-        """Finds this block's tile number `turn` by bisection.
+    def work(self, turn: Array) -> Work:
+        """This block's tile number `turn`, if they are dealt round-robin."""
+        group, row_tile, col_tile, row_tiles = self._locate(block_index() + turn * self.clusters)
+        if self.tiling.rows > self.tiling.grain:
+            row_tile = self._rotated(turn, row_tile, row_tiles)
+        return self._placed(group, row_tile, col_tile, row_tiles, cluster_rank())
 
-        Returns the tile's group, its number within that group, and the group's count of row tiles.
-        """
-        index = block_index() + turn * self.clusters
-        row_tile, groups = divide(index, self.col_tiles)[0], self.tile_starts.shape[0] - 1
+    def numbered(self, number: Array, rank: Array | int) -> Work:
+        """The share that a cluster's block `rank` has of the tile with this number."""
+        return self._placed(*self._locate(number), rank)
+
+    def _locate(self, number: Array) -> tuple[Array, Array, Array, Array]:
+        """Finds a tile by bisection: its group, its row and column, and the group's row tiles."""
+        row_tile, groups = divide(number, self.col_tiles)[0], self.groups.count
         group = jnp.int32(0)
         for bit in reversed(range((groups - 1).bit_length())):
             probe = jnp.minimum(group + (1 << bit), groups)
             group = jnp.where(self.tile_starts[probe] <= row_tile, probe, group)
-        first = self.tile_starts[group]
-        return group, index - first * self.col_tiles, self.tile_starts[group + 1] - first
+        place, row_tiles = number - self.tile_starts[group] * self.col_tiles, self.row_tiles(group)
+        return group, *banded(place, row_tiles, self.col_tiles), row_tiles
 
-    def work(self, turn: Array) -> Work:
-        """The place in the result of this block's tile number `turn`."""
-        group, place, row_tiles = self.locate(turn)
-        row_tile, col_tile = banded(place, row_tiles, self.col_tiles)
-        if self.tiling.rows > self.tiling.grain:
-            row_tile = self._rotated(turn, row_tile, row_tiles)
-        share = row_tile * self.tiling.cluster + cluster_rank()
-
+    def _placed(
+        self, group: Array, row_tile: Array, col_tile: Array, row_tiles: Array, rank: Array | int
+    ) -> Work:
+        share = row_tile * self.tiling.cluster + rank
         start, grain = self.row_starts[group], self.tiling.grain
         size = self.row_starts[group + 1] - start
         least, spare = divide(divide_up(size, grain), row_tiles * self.tiling.cluster)

@@ -48,13 +48,15 @@ def scan_into(
     table_smem: Ref,
     entry: Callable[[Array, Array], Array],
     op: Callable[[Array, Array], Array] = jnp.add,
+    count: int | None = None,
 ) -> None:
     """An exclusive scan: sets `table_smem[i]` to the entries before i, folded by `op`.
 
     The identity of `op` must be 0. `entry(i, where)` gives an int32, or 0 if `where` is false.
+    There are `count` entries, or else as many as fill the table.
     Every warp computes the whole scan, which is quicker than meeting at a barrier halfway.
     """
-    count = table_smem.shape[0] - 1
+    count = count or table_smem.shape[0] - 1
     share = min(pl.cdiv(count, WARP) | 1, 9)  # An odd stride causes no bank conflicts.
     warp, lane = warp_and_lane()
     intrinsics.assign(table_smem, 0, value=0, where=intrinsics.thread_index() == 0)

@@ -8,10 +8,10 @@ from jmoe.pallas.gemm.tile import MMA_M, Choices, Tile
 from jmoe.pallas.mma.decoded import illegal_codes
 from jmoe.pallas.simt.slab import SLAB_COLS
 from jmoe.pallas.sm90.cost import estimate
-from jmoe.pallas.sm90.dense import needs_strips
 from jmoe.pallas.sm90.gather import promotions
 from jmoe.pallas.sm90.ptx import FP8_DEPTH
 from jmoe.pallas.sm90.stages import stage_count_of
+from jmoe.pallas.sm90.weights.dense import needs_strips
 from jmoe.problem import Problem
 from jmoe.quant.weight import weight_bits
 

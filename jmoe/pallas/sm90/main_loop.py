@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jmoe.pallas.gemm.inputs import GemmInputs
-from jmoe.pallas.gemm.schedule import Schedule, Work, most_row_tiles
+from jmoe.pallas.gemm.schedule import Work, most_row_tiles
 from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.mma.compute import finish_tail, tile_product
 from jmoe.pallas.mma.staged import StagedWeights, TileRun
@@ -24,15 +24,16 @@ from jmoe.pallas.mma.staging import staging_type
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.simt.launch import Target, launch
-from jmoe.pallas.simt.warp import divide, divide_up
+from jmoe.pallas.simt.warp import divide
 from jmoe.pallas.sm90 import ptx
-from jmoe.pallas.sm90.copier import TmaCopier
 from jmoe.pallas.sm90.cost import streams
-from jmoe.pallas.sm90.dense import StripWeights, needs_strips
+from jmoe.pallas.sm90.dealer import Queue, QueuePlan, RoundRobin
 from jmoe.pallas.sm90.gather import gatherer, needs_gather, row_stages_type
 from jmoe.pallas.sm90.ring import Ring, Steps, specialise
 from jmoe.pallas.sm90.stages import kind_of, stage_count
 from jmoe.pallas.sm90.swapped import staging_of
+from jmoe.pallas.sm90.weights.copier import TmaCopier
+from jmoe.pallas.sm90.weights.dense import StripWeights, needs_strips
 
 
 class _Scratch(NamedTuple):
@@ -43,6 +44,7 @@ class _Scratch(NamedTuple):
     staging_smem: Ref
     tables: tuple[Ref, Ref]
     ring: Ring
+    posted: Ref  # The barriers of a `Queue`.
 
 
 def gemm(inputs: GemmInputs, tile: Tile, target: Target, name: str, holds: Any = None) -> Any:
@@ -58,12 +60,16 @@ def gemm(inputs: GemmInputs, tile: Tile, target: Target, name: str, holds: Any =
     in_strips = not weights.scheme and needs_strips(weights.length, weights.width, weights.layout)
     kind = StripWeights if in_strips else kind_of(weights.scheme, weights.layout)
     arrivals = 1 if in_strips else 1 + len(weights.parts)  # One for the rows, and one a copy.
+    staged = kind(**vars(weights))
+    queue = QueuePlan.of(inputs, tile, stages, staged.steps(tile.depth), col_tiles / clusters)
 
-    def body(inputs: GemmInputs, outputs: Any, scratch: _Scratch) -> None:
+    def body(inputs: GemmInputs, results: tuple[Any, Ref], scratch: _Scratch) -> None:
+        (outputs, counter), weights = results, kind(**vars(inputs.weights))
         schedule = inputs.groups.schedule(tile.tiling, col_tiles, clusters, *scratch.tables)
-        block = _Block(
-            tile, inputs, kind(**vars(inputs.weights)), outputs, scratch, schedule, streamed
-        )
+        dealer: RoundRobin | Queue = RoundRobin(schedule, tile)
+        if queue:
+            dealer = Queue(schedule, tile, queue, counter, scratch.posted)
+        block = _Block(tile, inputs, weights, outputs, scratch, dealer, streamed)
         specialise(
             scratch.ring,
             prepare=lambda: schedule.build(rows.count),
@@ -74,16 +80,17 @@ def gemm(inputs: GemmInputs, tile: Tile, target: Target, name: str, holds: Any =
         )
 
     scratch = _Scratch(
-        kind(**vars(weights)).stages_type(tile, stages),
+        staged.stages_type(tile, stages),
         row_stages_type(rows, tile, stages),
         staging_type(tile, epilogue.product_dtype),
-        (groups.table_type(), groups.table_type()),
-        Ring.of(stages, arrivals, tile.consumers, tile.teams),
+        (groups.table_type(), (queue or groups).table_type()),
+        Ring.of(stages, arrivals, tile),
+        queue and queue.barrier_type(),
     )
-    return launch(
+    outputs, _ = launch(
         body,
         inputs,
-        output_types,
+        (output_types, queue and queue.counter_type()),
         scratch,
         name=name,
         target=target,
@@ -94,6 +101,7 @@ def gemm(inputs: GemmInputs, tile: Tile, target: Target, name: str, holds: Any =
         holds=holds,
         may_overwrite=epilogue.may_overwrite,
     )
+    return outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +113,7 @@ class _Block:
     weights: StagedWeights
     outputs: Any
     scratch: _Scratch
-    schedule: Schedule
+    dealer: RoundRobin | Queue
     streamed: bool
 
     @property
@@ -119,21 +127,22 @@ class _Block:
 
     def produce(self) -> None:
         """The producer's program, which fills the ring for each of the block's tiles."""
-        count, preloaded = self.schedule.count(), jnp.int32(0)
+        preloaded = jnp.int32(0)
         if self.inputs.early == "weights":
-            preloaded = jnp.minimum(count * self.steps, self.scratch.ring.stages)
+            steps = self.dealer.schedule.count() * self.steps
+            preloaded = jnp.minimum(steps, self.scratch.ring.stages)
             pl.loop(0, preloaded)(self._preload)
             intrinsics.wait_for_previous_kernel()
-        pl.loop(0, count)(functools.partial(self._load_tile, preloaded))
+        self.dealer.produce(functools.partial(self._load_tile, preloaded))
 
     def _preload(self, step: Array) -> None:
         """Loads the weights of one of the first steps while the previous kernel still runs."""
         turn, k = divide(step, self.steps)
-        self._load_weights(self.schedule.work(turn), turn, k)
+        self._load_weights(self.dealer.fixed(turn), turn, k)
 
-    def _load_tile(self, preloaded: Array, turn: Array) -> None:
+    def _load_tile(self, preloaded: Array, work: Work, turn: Array) -> None:
         """Loads all the steps of a tile. The block's first `preloaded` steps have their weights."""
-        ring, work = self.scratch.ring, self.schedule.work(turn)
+        ring = self.scratch.ring
         depth, aligned = self.tile.depth, self.weights.is_aligned(self.tile.depth)
         steps, stages = self._steps_of(turn), self.scratch.rows_smem
         gather = gatherer(self.inputs.rows, self.tile, work, steps, stages, aligned)
@@ -162,14 +171,11 @@ class _Block:
 
     def consume(self) -> None:
         """A consumer's program: its team's tiles, and then its share of the uncovered rows."""
-        tile, (team, _) = self.tile, self.tile.roles()
-        turns = divide_up(self.schedule.count() - team, tile.teams)
-        pl.loop(0, turns)(lambda i: self._compute_tile(i * tile.teams + team))
-        finish_tail(self.inputs, tile, self.schedule, self.outputs)
+        self.dealer.consume(self._compute_tile)
+        finish_tail(self.inputs, self.tile, self.dealer.schedule, self.outputs)
 
-    def _compute_tile(self, turn: Array) -> None:
+    def _compute_tile(self, work: Work, turn: Array) -> None:
         tile, inputs, scratch, weights = self.tile, self.inputs, self.scratch, self.weights
-        work = self.schedule.work(turn)
         staging = staging_of(tile)(tile, scratch.staging_smem, weights.offsets, weights.width)
         steps = self._steps_of(turn)
 

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jmoe.checks import static
 from jmoe.pallas.gemm.inputs import Early
-from jmoe.pallas.gemm.tile import MMA_M
+from jmoe.pallas.gemm.tile import MMA_M, Tile
 from jmoe.pallas.mma.ptx import fragment
 from jmoe.pallas.mma.staged import Operands, TileRun
 from jmoe.pallas.simt import intrinsics
@@ -37,18 +37,21 @@ class Ring:
     full: Ref  # [teams * stages]
     empty: Ref  # [stages]. They span the cluster, since a multicast fills every block's slot.
     prepared: Ref
+    met: Ref  # Only the interpreter needs this, for a swapped tile's `hand_over`.
     stages: int = static()
     consumers: int = static()
     teams: int = static()
 
     @classmethod
-    def of(cls, stages: int, copies: int, consumers: int, teams: int) -> "Ring":
+    def of(cls, stages: int, copies: int, tile: Tile) -> "Ring":
         """The types to allocate, for a producer that arrives `copies` times a stage."""
+        consumers, teams = tile.consumers, tile.teams
+        met = plgpu.Barrier(num_arrivals=consumers) if tile.swapped else None
         full = plgpu.Barrier(num_arrivals=copies, num_barriers=teams * stages)
         empty = plgpu.ClusterBarrier(
             collective_axes=("cluster",), num_arrivals=consumers // teams, num_barriers=stages
         )
-        return cls(full, empty, plgpu.Barrier(), stages, consumers, teams)
+        return cls(full, empty, plgpu.Barrier(), met, stages, consumers, teams)
 
     def place(self, step: Array, turn: Array) -> tuple[Array, Array]:
         """The slot for a step of the block's tile `turn`, and its index in `full`."""

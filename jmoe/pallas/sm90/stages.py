@@ -7,9 +7,9 @@ from jmoe.pallas.mma.decoded import decoded_kind
 from jmoe.pallas.mma.staged import StagedWeights
 from jmoe.pallas.mma.staging import unstaged_bytes
 from jmoe.pallas.simt.slab import SLAB_COLS
-from jmoe.pallas.sm90.dense import DenseWeights
-from jmoe.pallas.sm90.fp8 import Fp8Weights, NibbleWeights
 from jmoe.pallas.sm90.gather import promotions, row_stage_bytes
+from jmoe.pallas.sm90.weights.dense import DenseWeights
+from jmoe.pallas.sm90.weights.fp8 import Fp8Weights, NibbleWeights
 from jmoe.problem import Problem
 from jmoe.quant.format import Scheme
 

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
@@ -59,14 +60,25 @@ class _Scales(NamedTuple):
         return lax.optimization_barrier(total + ptx.finished(product) * scale)
 
 
-def sum_blocks(tile: Tile, steps: Steps, left: Side, right: Side, live_rows: Any) -> list[Array]:
+def sum_blocks(
+    tile: Tile, steps: Steps, left: Side, right: Side, live_rows: Any, splits: bool = False
+) -> list[Array]:
     """The consumer's blocks of `left @ right.T`, with each step's product scaled and added.
 
     A consumer makes two products a step, one after the other. The tensor cores idle if it spends
     longer between them than the other consumer's product lasts, so all that can is done while its
     own product runs.
+
+    A tile with one live block would then take nearly as long as a full one. With `splits`, two
+    cooperating consumers make one of its products each, and the second hands its sums to the first.
     """
-    tops, firsts = _tops(tile), range(0, right.stages.shape[1], _WIDTH)
+    tops, firsts = _tops(tile), [*range(0, right.stages.shape[1], _WIDTH)]
+    limits = [top for top in tops for _ in firsts]  # A product needs more live rows than this.
+    if splits:
+        tall, sharer = live_rows > MMA_M, warpgroup_index()
+        own = jnp.where(tall, sharer * MMA_M, 0), jnp.where(tall, 0, sharer * _WIDTH)
+        top, col = lax.optimization_barrier(own)
+        tops, firsts, limits = [top], [col, _WIDTH], [0, MMA_M]
     corners = list(itertools.product(tops, firsts))
     # The barrier keeps the scales' addresses from holding registers through the epilogue.
     row = lax.optimization_barrier(fragment_origin()[0])
@@ -86,15 +98,20 @@ def sum_blocks(tile: Tile, steps: Steps, left: Side, right: Side, live_rows: Any
             return own.add(totals[0], product), later
 
         # Separate branches also keep ptxas from overlapping the products, which would spill.
-        live = [lax.optimization_barrier(live_rows) > top for top, _ in corners]
+        live = [lax.optimization_barrier(live_rows) > limit for limit in limits]
         first, later = lax.cond(live[0], add_first, lambda: (totals[0], scales(k, slot)[1]))
 
         def add_second() -> Array:
             return later.add(totals[1], start(corners[1], _WIDTH, 0))
 
         def skip() -> Array:
+            second = totals[1]
+            if splits:
+                through = warpgroup_index() == 1, right.stages, slot, steps.ring.met
+                hand_over = functools.partial(ptx.hand_over, first, *through)
+                second = lax.cond(k == steps.count - 1, hand_over, lambda: totals[1])
             intrinsics.sync_threads()  # No wgmma proves that every warp is done with the slot.
-            return totals[1]
+            return second
 
         return [first, lax.cond(live[1], add_second, skip)]
 

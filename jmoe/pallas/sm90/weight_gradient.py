@@ -57,7 +57,7 @@ def weight_gradient(
         factors,
         staging_type(tile, dtype),
         groups.table_type(),
-        Ring.of(stages, factors.arrivals, tile.consumers, tile.teams),
+        Ring.of(stages, factors.arrivals, tile),
     )
     stacked = launch(
         body,

@@ -4,7 +4,14 @@ They are built as those of `simt.intrinsics` are, and each has a twin for the in
 """
 
 from jmoe.pallas.sm90.ptx.fp8 import FP8_DEPTH, finished, multiply_fp8, multiply_words, word_offsets
-from jmoe.pallas.sm90.ptx.fragments import load_columns, store_halves, sum_products
+from jmoe.pallas.sm90.ptx.fragments import hand_over, load_columns, store_halves, sum_products
+from jmoe.pallas.sm90.ptx.mail import (
+    MESSAGE,
+    draw_ticket,
+    post_messages,
+    receive_message,
+    reset_counter,
+)
 from jmoe.pallas.sm90.ptx.tiles import (
     BOX_ROWS,
     SWIZZLED,
@@ -20,18 +27,24 @@ from jmoe.pallas.sm90.ptx.tiles import (
 __all__ = [
     "BOX_ROWS",
     "FP8_DEPTH",
+    "MESSAGE",
     "SWIZZLED",
     "arrive_once",
     "arrive_when_gathered",
     "copy_rows",
     "copy_strip",
+    "draw_ticket",
     "fence_gathered",
     "finished",
     "gather_rows",
+    "hand_over",
     "load_columns",
     "mark_last_copy_streamed",
     "multiply_fp8",
     "multiply_words",
+    "post_messages",
+    "receive_message",
+    "reset_counter",
     "store_halves",
     "sum_products",
     "word_offsets",

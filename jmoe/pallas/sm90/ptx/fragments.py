@@ -22,14 +22,16 @@ from jmoe.pallas.simt.intrinsics.primitive import (
     Ref,
     base_address,
     constant,
+    elements,
     emit,
     int_type,
     ptx,
+    unswizzled,
     value_type,
     vector_of,
     with_twin,
 )
-from jmoe.pallas.simt.intrinsics.threads import thread_index
+from jmoe.pallas.simt.intrinsics.threads import meet, thread_index
 
 
 def _load_columns_twin(stages: Ref, slot: Array, width: int) -> list[Array]:
@@ -95,6 +97,49 @@ def sum_products(fold: Callable, terms: Terms, count: int, width: int) -> list[A
         return [total[...] for total in sums]
 
     return pl.run_scoped(run, *[plgpu.ACC((64, width), jnp.float32)] * count)
+
+
+def _hand_over_twin(values: Array, gives: Array, stages: Ref, slot: Array, barrier: Ref) -> Array:
+    meet(barrier, 2)
+
+    @pl.when(gives)
+    def _() -> None:
+        stages[slot] = values.view(stages.dtype).reshape(stages.shape[1:])
+
+    meet(barrier, 2)
+    return stages[slot].reshape(THREADS, -1).view(values.dtype)
+
+
+@with_twin(_hand_over_twin)
+def hand_over(values: Array, gives: Array, stages: Ref, slot: Array, barrier: Ref) -> Array:
+    """Gives both of two warpgroups the float32 thread vector of the one that `gives` it.
+
+    It passes through a slot of `byte_stages`, which must be just as large. Both warpgroups must be
+    done with what the slot held, and TMA may fill it again once they have released it.
+    """
+    offsets = range(0, 4 * values.size, 16 * THREADS)
+    first = slot * (4 * values.size) + 16 * thread_index()
+
+    def write(shared: ir.Value, first: ir.Value, values: ir.Value) -> None:
+        address = arith.addi(base_address(shared), first)
+        for offset, four in zip(offsets, itertools.batched(elements(values), 4), strict=True):
+            ptx(f"st.shared.v4.f32 [$0 + {offset}], {registers(1, 4)};", address, *four)
+        ptx("fence.proxy.async.shared::cta;")
+
+    def read(shared: ir.Value, first: ir.Value) -> list[ir.Value]:
+        address, types = arith.addi(base_address(shared), first), [ir.F32Type.get()] * 4
+        loads = [f"ld.shared.v4.f32 {registers(0, 4)}, [$4 + {offset}];" for offset in offsets]
+        return [vector_of([x for text in loads for x in ptx(text, address, results=types)])]
+
+    meet(barrier, 2)
+
+    @pl.when(gives)
+    def _() -> None:
+        emit(write, unswizzled(stages), first, values)
+
+    meet(barrier, 2)
+    result = value_type(jnp.float32, values.shape[1])
+    return emit(read, unswizzled(stages), first, results=[result])[0]
 
 
 def _store_halves_twin(staging: Ref, owner: Array, half: int, block: Array) -> None:

@@ -28,7 +28,7 @@ from jmoe.pallas.simt.slab import ROW_THREADS, SLAB_COLS
 # wgmma's swizzle permutes the 16-byte pieces within the 128 bytes of a slab's row.
 SWIZZLED = plgpu.TilingTransform((8, SLAB_COLS)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 BOX_ROWS = 32  # The rows that one TMA instruction copies.
-_EXPECT_BYTES = "@$0 mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], $2;"
+EXPECT_BYTES = "@$0 mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], $2;"
 
 
 def _gather_rows_twin(
@@ -141,7 +141,7 @@ def copy_rows(
         boxes = mgpu.memref_reshape(shared, (slots, height // rows, *box))
         with mgpu.when(leader):  # Under a predicate, all four warps would set up every box.
             size = arith.muli(count, constant(depth * source.dtype.itemsize))
-            ptx(_EXPECT_BYTES, leader, barriers[index].get_ptr(), size)
+            ptx(EXPECT_BYTES, leader, barriers[index].get_ptr(), size)
             for place in range(0, height, rows):
                 row = _index(arith.addi(first, constant(place)))
                 context.async_copy(
@@ -192,7 +192,7 @@ def copy_strip(
 
     def build(memory: Any, shared: Any, barriers: Any, index: Any, *scalars: Any) -> None:
         (context, leader), (matrix, row, col, slot) = launch_context(), map(_index, scalars)
-        ptx(_EXPECT_BYTES, leader, barriers[index].get_ptr(), constant(size))
+        ptx(EXPECT_BYTES, leader, barriers[index].get_ptr(), constant(size))
         strips = mgpu.memref_reshape(shared, (slots, rows // height, height, SLAB_COLS))
         context.async_copy(
             src_ref=memory,

@@ -13,8 +13,8 @@ from jmoe.pallas.gemm.tile import MMA_M, Tile
 from jmoe.pallas.mma.staged import StagedWeights, TileRun
 from jmoe.pallas.simt.intrinsics import Ref
 from jmoe.pallas.simt.slab import SLAB_COLS
-from jmoe.pallas.sm90.copier import TmaCopier
 from jmoe.pallas.sm90.ptx import SWIZZLED
+from jmoe.pallas.sm90.weights.copier import TmaCopier
 from jmoe.quant.format import Scheme
 
 

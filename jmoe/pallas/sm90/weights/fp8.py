@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -66,12 +67,12 @@ class Fp8Weights(StoredWeights):
             joint, within = run.steps.joint_slot(k, scale_steps(run.tile))
             return [intrinsics.load(run.row_scales_smem, joint, row, within)]
 
-        def weight_scales(k: Array, slot: Array, first: int, count: int) -> list[Array]:
+        def weight_scales(k: Array, slot: Array, first: Any, count: int) -> list[Array]:
             offsets = [(down, 0) for down in range(0, count, MMA_M)]
             return intrinsics.unpack(*self._entries(run, k, slot, (jnp.int32(first), 0), offsets))
 
         sides = Side(run.rows_smem, token_scales), Side(run.weights_smem[0], weight_scales)
-        return sum_blocks(run.tile, run.steps, *sides, run.work.live_rows)
+        return sum_blocks(run.tile, run.steps, *sides, run.work.live_rows, not run.tile.turns)
 
 
 class NibbleWeights(Fp8Weights):
