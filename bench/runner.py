@@ -199,12 +199,14 @@ def compile_all(jobs: Sequence[Job], workers: Sequence[Worker], pool: ThreadPool
     slowest_last = sorted(shuffled, key=lambda job: (len(job.sides(*job.entrants)), job.task[1:]))
     queue = collections.deque(slowest_last)
 
-    def drain(worker: Worker) -> None:
+    def drain(worker: Worker, first: Job) -> None:
+        first.compile(worker)
         with contextlib.suppress(IndexError):
             while True:
                 queue.pop().compile(worker)
 
-    list(pool.map(drain, workers))
+    # A job races in the process that compiled it, so none is left without one.
+    list(pool.map(drain, workers, [queue.pop() for _ in workers]))
     for job in jobs:
         job.compile_alone()
 
