@@ -165,7 +165,8 @@ def test_unprepared_weights_run_the_tactic_of_prepared_ones_without_spilling(for
 @pytest.mark.parametrize("format", ["bf16", "fp8_block", "mxfp4"])
 def test_four_warpgroups_fit_an_sm(format):
     """The grid is sized for that, so a block with more registers would leave a second wave."""
-    case = real_case(STANDARD[1]._replace(format=format), 1)
+    untuned = STANDARD[1]._replace(format=format, experts=120)  # A table may prefer a GEMM.
+    case = real_case(untuned, 1)
     prepared = case._replace(experts=jax.eval_shape(jmoe.Experts.prepare, case.experts))
     compiled = compile_for("H100", lambda *cases: [*map(call, cases)], case, prepared)
     assert all("gemv" in kernel for kernel in compiled.spills)
