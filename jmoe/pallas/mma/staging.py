@@ -24,7 +24,7 @@ from jmoe.pallas.gemm.tile import MMA_M, Tile
 from jmoe.pallas.mma import ptx
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import Ref
-from jmoe.pallas.simt.launch import warpgroup_index
+from jmoe.pallas.simt.launch import BUFFER_ALIGNMENT, buffer_bytes, warpgroup_index
 from jmoe.pallas.simt.slab import ROW_THREADS, row_and_piece, slab_places
 from jmoe.pallas.simt.warp import divide_up
 from jmoe.quant.format import Scheme
@@ -32,7 +32,6 @@ from jmoe.quant.format import Scheme
 Product = list[list[Array]]  # [64, unit] blocks, by unit of rows and then by outputs.
 
 _PLANE = jnp.uint16
-_ALIGNMENT = 1024  # Pallas rounds every shared buffer up to this.
 
 
 def staging_shape(tile: Tile) -> tuple[int, int, int]:
@@ -47,9 +46,9 @@ def staging_type(tile: Tile, product_dtype: str) -> Ref:
 
 def unstaged_bytes(tile: Tile, groups: int, scheme: Scheme | None) -> int:
     """A block's shared memory beside its stages: this buffer, two tables and the barriers."""
-    buffers = 2 * math.prod(staging_shape(tile)), 4 * (groups + 1), 4 * (groups + 1), _ALIGNMENT
+    buffers = 2 * math.prod(staging_shape(tile)), 4 * (groups + 1), 4 * (groups + 1)
     padding = 0 if scheme is None else 3  # Up to three buffers of scales and zero points.
-    return _ALIGNMENT * (sum(pl.cdiv(size, _ALIGNMENT) for size in buffers) + padding)
+    return sum(map(buffer_bytes, buffers)) + (1 + padding) * BUFFER_ALIGNMENT
 
 
 class Share(NamedTuple):

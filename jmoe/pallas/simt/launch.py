@@ -18,6 +18,8 @@ from jmoe.operands import MAY_OVERWRITE
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.overlap import LaunchLog
 
+BUFFER_ALIGNMENT = 1024  # Pallas rounds every shared buffer up to this many bytes.
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -139,14 +141,18 @@ def launch(
     return jax.tree.unflatten(jax.tree.structure(outputs), results)
 
 
+def buffer_bytes(size: int) -> int:
+    """The shared memory that a buffer of `size` bytes takes, with its padding."""
+    return size + -size % BUFFER_ALIGNMENT
+
+
 def _check_fit(name: str, scratch: Sequence[Any], cluster: int, card: Device) -> None:
     """Holds a launch to the card's limits. Mosaic GPU knows only those of the host's own card."""
 
     def shared_bytes(ref: Any) -> int:
         if hasattr(ref, "num_barriers"):
             return 8 * int(np.prod(ref.num_barriers))
-        size = math.prod(ref.shape) * np.dtype(ref.dtype).itemsize
-        return size + -size % 1024  # Pallas aligns every buffer.
+        return buffer_bytes(math.prod(ref.shape) * np.dtype(ref.dtype).itemsize)
 
     if (needed := sum(map(shared_bytes, scratch))) > card.shared_bytes:
         raise ValueError(

@@ -24,14 +24,12 @@ from jmoe.pallas.gemm.inputs import GemmInputs
 from jmoe.pallas.gemm.schedule import Groups, Schedule, Work
 from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.simt.intrinsics import Ref
-from jmoe.pallas.simt.launch import block_index, cluster_rank
+from jmoe.pallas.simt.launch import block_index, buffer_bytes, cluster_rank
 from jmoe.pallas.simt.warp import divide, divide_up
 from jmoe.pallas.sm90 import ptx
 from jmoe.pallas.sm90.ptx import MESSAGE
 
 Visit = Callable[[Work, Array], None]  # It takes a tile, and that tile's turn in its block.
-
-_PAGE_WORDS = 256  # Pallas rounds every shared buffer up to this many int32s.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +95,7 @@ class QueuePlan(NamedTuple):
             fixed_turns=pl.cdiv(2 * stages, steps) + ahead,
             ahead=ahead,
         )
-        fits = plan.table_type().shape[0] <= pl.cdiv(entries, _PAGE_WORDS) * _PAGE_WORDS
+        fits = 4 * plan.table_type().shape[0] <= buffer_bytes(4 * entries)
         return plan if fits and _row_tiles(inputs, tile) * row_turns > plan.fixed_turns else None
 
     def table_type(self) -> Ref:
