@@ -13,7 +13,7 @@ from jmoe.pallas.gemm.tile import Tile
 from jmoe.pallas.gemm.weights import Weights
 from jmoe.pallas.simt import intrinsics
 from jmoe.pallas.simt.intrinsics import primitive
-from jmoe.pallas.simt.launch import Target
+from jmoe.pallas.simt.launch import Target, block_index, launch
 from jmoe.pallas.sm90 import dealer, ptx
 from jmoe.pallas.sm90.main_loop import gemm
 from tests.layers import assert_close, make_case, normal, train
@@ -46,6 +46,10 @@ def plans(monkeypatch):
 def multiply(x, weights, sizes, tile, target):
     inputs = GemmInputs(Rows(x), Weights.of([weights], "out_in"), Groups(sizes), Store("bfloat16"))
     return gemm(inputs, tile, target, "test")
+
+
+def sleep():
+    primitive.emit(lambda: primitive.ptx("nanosleep.u32 1000000;" * 2))
 
 
 def check(tile, sizes, widths, target):
@@ -93,7 +97,7 @@ def test_a_block_may_draw_before_the_counter_is_reset(name, stale, plans, monkey
         @pl.when(where)
         def _():
             intrinsics.store(counter, 0, value=stale, where=intrinsics.thread_index() == 0)
-            primitive.emit(lambda: primitive.ptx("nanosleep.u32 1000000;" * 2))
+            sleep()
 
         reset(counter, where)
 
@@ -102,12 +106,36 @@ def test_a_block_may_draw_before_the_counter_is_reset(name, stale, plans, monkey
     assert plans[0][1]
 
 
-def test_a_gemm_that_overwrites_its_input_is_dealt_round_robin(plans):
+def draw_after_meeting(counter, blocks):
+    """Each block's ticket. The first block is late to reset the counter, which it does in place."""
+
+    def body(counter, tickets, _):
+        pl.when(first := block_index() == 0)(sleep)
+        ptx.meet_at_reset(counter, first, True, blocks)
+        ticket = ptx.draw_ticket(counter, True, block_index())
+        leads = intrinsics.thread_index() == 0
+        intrinsics.store(tickets, block_index(), value=ticket, where=leads)
+
+    tickets, target = jax.ShapeDtypeStruct((blocks,), "int32"), Target(False, blocks, False)
+    return launch(body, counter, tickets, name="test", target=target, blocks=blocks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stale", [0, 7, -1])
+def test_blocks_that_meet_at_the_reset_draw_each_ticket_once(stale):
+    counter = jax.numpy.full(ptx.COUNTER, stale, "int32")
+    draw = jax.jit(draw_after_meeting, static_argnums=1)
+    for _ in range(2):  # The second launch finds what the first one left.
+        assert sorted(draw(counter, 100).tolist()) == [*range(100)]
+    assert counter.tolist() == [100, 100, 0, 0]
+
+
+def test_only_a_gemm_that_overwrites_its_input_waits_for_the_reset(plans):
     case = make_case(4096, model=1024, hidden=2048, count=64)
     with recorded():
         jax.eval_shape(lambda case: train(case, "pallas"), case)
     in_place = [inputs.epilogue.may_overwrite is not None for inputs, _ in plans]
-    assert any(in_place) and in_place == [plan is None for _, plan in plans]
+    assert any(in_place) and in_place == [plan.once for _, plan in plans]
 
 
 @pytest.mark.parametrize(("groups", "queued"), [(128, True), (255, False), (256, True)])

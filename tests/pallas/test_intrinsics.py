@@ -187,7 +187,7 @@ def test_rows_are_gathered_multiplied_and_transposed(interpret):
         ptx.gather_rows(x_gmem, sources, zero + 128, x_smem, one, zero_fill=True)
         ptx.arrive_when_gathered(full, one)
         plgpu.barrier_wait(full.at[1])
-        ptx.fence_gathered()
+        ptx.fence_async()
 
         def multiply(acc):
             plgpu.wgmma(acc, w_smem, x_smem.at[1].T)

@@ -100,7 +100,7 @@ def shapes(problem: Problem) -> dict[str, Shape]:
     if not problem.is_layer:
         return {"lhs": up, "rhs": w1}
     w1 = w1._replace(gathered="inputs")
-    down = Shape(model, hidden, other_layout(layout2), effort=4, scheme=second)
+    down = Shape(model, hidden, other_layout(layout2), effort=3, scheme=second)
     w2 = Shape(hidden, model, layout, for_weights=True, gathered="outputs")
     return {"up": up, "down": down, "w1": w1, "w2": w2}
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jmoe.pallas.gemm.inputs import GemmInputs
 from jmoe.pallas.gemm.shape import Shape, group_sizes
 from jmoe.pallas.gemm.tile import MMA_M, Tile
+from jmoe.pallas.sm90.deferred import defers
 from jmoe.pallas.sm90.stages import stage_count_of
 from jmoe.problem import Problem
 from jmoe.quant.fp8 import BLOCK
@@ -82,14 +83,15 @@ def estimate(problem: Problem, shape: Shape, tile: Tile, rates: Rates = RATES) -
     draw = (weights * tile.span + rows * load.height) / rates.block
     busy = load.steps * blend(multiply, max(refill, draw))
     unload = shape.effort * load.height * tile.cols / rates.epilogue
-    busy = max(busy, (busy + unload) / 2) if tile.turns else busy + unload
+    overlaps = tile.turns or (shape.for_weights and defers(tile, shape.fp8, problem.dtype))
+    busy = max(busy, (busy + unload) / 2) if overlaps else busy + unload
 
     # The last wave takes a whole tile's time, unless its few blocks are held up by DRAM anyway.
     waves, last = divmod(load.tiles, cores)
     memory = load.dram_bytes * load.waste / load.tiles / bandwidth
     tail = blend(busy, last * memory) if last else 0
     # Blocks never finish together, and the longer a tile takes the further apart they are.
-    time = (waves + 0.1) * blend(busy, cores * memory) + tail + tile.turns * unload
+    time = (waves + 0.1) * blend(busy, cores * memory) + tail + overlaps * unload
     if shape.rounds and not rounds_result(shape, tile):
         time += problem.rows_per_expert * problem.experts * shape.outputs / rates.rounding
     return time

@@ -8,6 +8,7 @@ No kernel runs before the GEMM to zero the counter. The first block does that as
 others draw only after some fixed turns. Should one still come too early, it finds whatever the
 memory held, and either stops or computes a tile that will be dealt again. Every tile is computed
 all the same, since the first block keeps drawing until the counter has passed the last one.
+A GEMM that overwrites its input must compute no tile twice, so its blocks wait for the reset.
 """
 
 import dataclasses
@@ -68,12 +69,14 @@ class QueuePlan(NamedTuple):
         fixed_turns: The turns that are dealt in order, before the first draw.
         ahead: Whether to draw before loading the previous tile, which hides the atomic's latency.
             Long tiles do not, so that those which share weights start at the same time.
+        once: Whether computing a tile twice would change its result.
     """
 
     first_word: int
     slots: int
     fixed_turns: int
     ahead: bool
+    once: bool
 
     @classmethod
     def of(
@@ -82,8 +85,6 @@ class QueuePlan(NamedTuple):
         """The plan, or None for round-robin. One row of tiles takes the grid `row_turns` turns."""
         if not isinstance(inputs.groups, Groups):
             return None
-        if inputs.epilogue.may_overwrite is not None:
-            return None  # Computing a tile twice would change its result.
         if inputs.early == "product":
             return None  # The producer never waits, so it may not write global memory.
         if tile.consumers == 4 and tile.rows > tile.unit:
@@ -94,6 +95,7 @@ class QueuePlan(NamedTuple):
             slots=pl.cdiv(stages + 1, steps) + tile.teams - 1,
             fixed_turns=pl.cdiv(2 * stages, steps) + ahead,
             ahead=ahead,
+            once=inputs.epilogue.may_overwrite is not None,
         )
         fits = 4 * plan.table_type().shape[0] <= buffer_bytes(4 * entries)
         return plan if fits and _row_tiles(inputs, tile) * row_turns > plan.fixed_turns else None
@@ -105,7 +107,7 @@ class QueuePlan(NamedTuple):
         return plgpu.Barrier(num_barriers=self.slots)
 
     def counter_type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((1,), jnp.int32)
+        return jax.ShapeDtypeStruct((ptx.COUNTER if self.once else 1,), jnp.int32)
 
 
 def _row_tiles(inputs: GemmInputs, tile: Tile) -> float:
@@ -139,7 +141,11 @@ class Queue:
             ticket = self._draw(turn + 1) if early is None else early
             self._post(turn + 1, self._undrawn + ticket)
 
-        ptx.reset_counter(self.counter, (block_index() == 0) & (cluster_rank() == 0))
+        resets = (block_index() == 0) & (cluster_rank() == 0)
+        if self.plan.once:
+            ptx.meet_at_reset(self.counter, resets, cluster_rank() == 0, self.schedule.clusters)
+        else:
+            ptx.reset_counter(self.counter, resets)
         self._post(jnp.int32(0), block_index())
         self._for_messages(visit_and_post)
 

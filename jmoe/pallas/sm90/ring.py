@@ -76,6 +76,8 @@ class Steps:
     first: Array
     count: Array | int
     gathered: bool  # Whether wgmma reads what cp.async wrote.
+    # Other work to do after step k, while its wgmmas may still be in flight.
+    meanwhile: Callable[[Array], None] = lambda k: None
 
     def joint_slot(self, k: Array, size: int) -> tuple[Array, Array]:
         """Step k's slot in a buffer that is filled every `size` steps, and its place in that run.
@@ -129,6 +131,7 @@ class Steps:
         def consume(k: Array, slot: Array, state: tuple[T, Array]) -> tuple[T, Array]:
             carry, previous = step(k, slot, state[0]), state[1]
             ptx.arrive_once(empty, *((previous, k > 0) if late else (slot,)))
+            self.meanwhile(k)
             return carry, slot
 
         result, last = self._when_full(consume, (initial, self._first_slot()))
@@ -148,7 +151,7 @@ class Steps:
             carry, slot = state
             plgpu.barrier_wait(self.ring.full.at[team * stages + slot])
             if self.gathered:
-                ptx.fence_gathered()
+                ptx.fence_async()
             return consume(k, slot, carry), lax.select(slot == stages - 1, 0, slot + 1)
 
         return lax.fori_loop(0, self.count, step, (initial, self._first_slot()))[0]

@@ -7,6 +7,7 @@ from jmoe.pallas.mma.decoded import decoded_kind
 from jmoe.pallas.mma.staged import StagedWeights
 from jmoe.pallas.mma.staging import unstaged_bytes
 from jmoe.pallas.simt.slab import SLAB_COLS
+from jmoe.pallas.sm90.deferred import PORTION
 from jmoe.pallas.sm90.gather import promotions, row_stage_bytes
 from jmoe.pallas.sm90.weights.dense import DenseWeights
 from jmoe.pallas.sm90.weights.fp8 import Fp8Weights, NibbleWeights
@@ -39,6 +40,8 @@ def gradient_stage_count(tile: Tile, groups: int, fp8: bool) -> int:
     """`stage_count` for a weight gradient. In fp8 each column of a factor has a scale."""
     column = tile.depth + 4 if fp8 else 2 * tile.depth
     unstaged = unstaged_bytes(tile, groups, Scheme("fp8_block") if fp8 else None)
+    if not (fp8 or tile.turns):  # A deferred portion may be larger than the usual staging.
+        unstaged += 2 * tile.consumers * (PORTION - tile.unit * tile.cols)
     return _fitting((tile.rows + tile.span) * column, unstaged)
 
 

@@ -26,6 +26,8 @@ from jmoe.pallas.simt.launch import cluster_rank
 from jmoe.pallas.sm90.ptx.tiles import EXPECT_BYTES
 
 MESSAGE = 4  # The int32 words in a message.
+COUNTER = 4  # The int32 words of a counter: its value, and three for `meet_at_reset`.
+_READY = 0x9E3779B97F4A7C15  # Any 64 bits will do that no other data is likely to leave in memory.
 
 
 @with_twin(lambda counter, where: None)
@@ -36,6 +38,34 @@ def reset_counter(counter: Ref, where: Array) -> None:
         ptx("@$0 st.relaxed.gpu.global.b32 [$1], 0;", where, base_address(counter))
 
     emit(build, counter, where & (thread_index() == 0))
+
+
+@with_twin(lambda counter, resets, where, parties: None)
+def meet_at_reset(counter: Ref, resets: Array, where: Array, parties: int) -> None:
+    """Like `reset_counter` where `resets` is true, but the first thread then waits for that reset.
+
+    The warpgroups in which `where` is true are the `parties`, and include the one that resets. It
+    announces the reset by writing a mark. The last to see the mark erases it for the next launch.
+    """
+
+    def build(counter: ir.Value, resets: ir.Value, where: ir.Value) -> None:
+        text = f"""{{
+            .reg .b64 mark; .reg .b32 before; .reg .pred waits, last;
+            @$0 st.relaxed.gpu.global.b64 [$2], 0;
+            @$0 st.release.gpu.global.b64 [$2+8], {_READY:#x};
+            @!$1 bra done;
+            again: ld.acquire.gpu.global.b64 mark, [$2+8];
+            setp.ne.b64 waits, mark, {_READY:#x};
+            @waits bra again;
+            atom.acq_rel.gpu.global.add.u32 before, [$2+4], 1;
+            setp.eq.b32 last, before, {parties - 1};
+            @last st.relaxed.gpu.global.b64 [$2+8], 0;
+            done: bar.warp.sync 0xFFFFFFFF;
+        }}"""
+        ptx(text, resets, where, base_address(counter))
+
+    first = thread_index() == 0
+    emit(build, counter, resets & first, where & first)
 
 
 @with_twin(lambda counter, where, in_order: in_order)

@@ -143,11 +143,11 @@ def copy_rows(
             size = arith.muli(count, constant(depth * source.dtype.itemsize))
             ptx(EXPECT_BYTES, leader, barriers[index].get_ptr(), size)
             for place in range(0, height, rows):
-                row = _index(arith.addi(first, constant(place)))
+                row = as_index(arith.addi(first, constant(place)))
                 context.async_copy(
                     src_ref=memory,
-                    dst_ref=mgpu.memref_slice(boxes, (_index(slot), place // rows)),
-                    gmem_slice=(mgpu.ds(row, rows), mgpu.ds(_index(col), depth)),
+                    dst_ref=mgpu.memref_slice(boxes, (as_index(slot), place // rows)),
+                    gmem_slice=(mgpu.ds(row, rows), mgpu.ds(as_index(col), depth)),
                     gmem_transform=tuple(transforms),
                     swizzle=128,
                     barrier=barriers[index],
@@ -191,7 +191,7 @@ def copy_strip(
     size = height * SLAB_COLS * source.dtype.itemsize
 
     def build(memory: Any, shared: Any, barriers: Any, index: Any, *scalars: Any) -> None:
-        (context, leader), (matrix, row, col, slot) = launch_context(), map(_index, scalars)
+        (context, leader), (matrix, row, col, slot) = launch_context(), map(as_index, scalars)
         ptx(EXPECT_BYTES, leader, barriers[index].get_ptr(), constant(size))
         strips = mgpu.memref_reshape(shared, (slots, rows // height, height, SLAB_COLS))
         context.async_copy(
@@ -208,7 +208,7 @@ def copy_strip(
     emit(build, source, unswizzled(stages), barriers, index, *corner, slot)
 
 
-def _index(value: ir.Value) -> ir.Value:
+def as_index(value: ir.Value) -> ir.Value:
     return arith.index_cast(ir.IndexType.get(), value)
 
 
@@ -247,12 +247,12 @@ def arrive_when_gathered(barriers: Ref, index: Array) -> None:
 
 
 @with_twin(lambda: None)
-def fence_gathered() -> None:
-    """Lets this thread's wgmmas read what cp.async wrote, once its barrier has been waited for.
+def fence_async() -> None:
+    """Lets wgmma and TMA read the shared memory that this thread has written or waited for.
 
-    cp.async writes through the generic proxy and wgmma reads through the async one, so the PTX
-    manual asks for a proxy fence between them. The writers cannot issue it, since they never wait
-    for their copies. The interpreter knows only a writer's fence, which `_arrive_twin` gives it.
+    They read through the async proxy, while stores and cp.async write through the generic one, so
+    the PTX manual asks for this fence. After cp.async the readers issue it, since the writers never
+    wait for their copies. The interpreter knows only a writer's fence, from `_arrive_twin`.
     """
 
     def build() -> None:
