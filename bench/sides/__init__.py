@@ -148,6 +148,7 @@ OWN = (
     # The expected results are those of the masters, so the weights' rounding counts as error too.
     replace(MASTERS, name="fp8_compute", options={"compute": "fp8_block"}, tolerance=1e-1),
     replace(MASTERS, name="float32_masters", module="float32_masters", repacks=True),
+    replace(MASTERS, name="float16", module="float16", repacks=True),
     replace(JMOE, name="no_lora", options={"adapters": False}, ignores_adapters=True),
 )
 SIDES = {side.name: side for side in (*OWN, *SERVING, *TRAINING)}

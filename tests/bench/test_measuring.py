@@ -128,9 +128,13 @@ def test_quantised_training_has_gradients_for_the_tokens_and_logits(side):
 
 @pytest.mark.parametrize(
     ("side", "dtype", "least"),
-    [("fp8_compute", torch.bfloat16, 2e-2), ("float32_masters", torch.float32, 0)],
+    [
+        ("fp8_compute", torch.bfloat16, 2e-2),
+        ("float32_masters", torch.float32, 0),
+        ("float16", torch.float16, 0),
+    ],
 )
-def test_a_training_step_on_masters(side, dtype, least):
+def test_a_training_step_in_another_precision(side, dtype, least):
     cases = workloads.make_cases(
         model := Model("small", 4, 2, 128, 256), 40, train=True, count=1, device="cpu"
     )
