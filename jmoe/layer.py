@@ -121,6 +121,8 @@ class Layer:
         The other options are those of `fused_moe`, or on a mesh those of `sharded_experts`.
         """
         _check(self, x)
+        if (bias := self.router_bias) is not None and np.ndim(bias) > 1:  # The kernels take [E].
+            self = dataclasses.replace(self, router_bias=bias.reshape(-1))
         if mask is not None:
             check_array("mask", mask, "boolean", x.shape[:-1])
         adapters = _checked_adapters(self, x, lora, adapter_ids)

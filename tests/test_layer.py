@@ -48,6 +48,15 @@ def test_a_bias_of_one_row_and_a_gate_whose_expert_was_taken_out_are_accepted():
     assert_same_bits(loose(CASE.x), dataclasses.replace(LAYER, router_bias=bias)(CASE.x))
 
 
+@pytest.mark.parametrize("leading", [(1,), (1, 1)])
+def test_a_bias_with_leading_axes_keeps_the_router_in_the_kernels(leading):
+    layer, x, _ = make_block(40)
+    bias = np.ones((*leading, len(layer.router_weight)), "f4")
+    with jmoe.target("H100"):
+        program = jax.make_jaxpr(dataclasses.replace(layer, router_bias=bias).__call__)(x[None])
+    assert "jmoe_logits" in str(program)
+
+
 @jax.jit
 def invariant(layer, x):
     return layer(x, batch_invariant=True)
