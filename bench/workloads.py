@@ -115,6 +115,16 @@ def repacked(cases: list[Case], repack: Callable[[Case], dict[str, Any]]) -> lis
     return [case._replace(**fields[case.w1]) for case in cases]
 
 
+def recast(cases: list[Case], dtype: torch.dtype, *, tokens: bool = False) -> list[Case]:
+    """The cases with copies of their weights in `dtype`, and with `tokens` also of x."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
+
+    cases = repacked(cases, lambda case: {"w1": cast(case.w1), "w2": cast(case.w2)})
+    return [case._replace(x=cast(case.x)) for case in cases] if tokens else cases
+
+
 def routing_statistics(cases: list[Case], top_k: int) -> Work:
     def of(case: Case) -> Work:
         ids, local = case.logits.topk(top_k).indices.cpu(), len(case.w1)
